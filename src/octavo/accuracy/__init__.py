@@ -1,0 +1,1 @@
+"""The passes of `refine`, which trade calibration time for accuracy."""

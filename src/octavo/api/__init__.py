@@ -1,0 +1,1 @@
+"""The public stages, and the module that they return."""

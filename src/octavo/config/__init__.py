@@ -1,0 +1,1 @@
+"""What the user asks for (QConfig) and what a back end can run (BackendConfig)."""

@@ -1,0 +1,1 @@
+"""The CPU engine: kernels generated as LLVM IR and run in one native call."""

@@ -1,0 +1,1 @@
+"""The NumPy engine that defines the bits of every step."""

@@ -1,0 +1,1 @@
+"""Capture, and the passes over torch.fx graphs, one pass a file."""

@@ -1,0 +1,1 @@
+"""Observers watch tensors during calibration and choose their quantization parameters."""

@@ -1,0 +1,1 @@
+"""Quantized tensors, their dtypes and their parameters."""
