@@ -11,13 +11,15 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 Dim: TypeAlias = "int | Formula"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Sizes: TypeAlias = Mapping[str, int]
 Atom: TypeAlias = "str | tuple[str, Dim, Dim]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
+
+_MOST_TERMS, _HIGHEST_DEGREE = 256, 12
 
 # A zero divisor comes only from an empty tensor, whose steps are skipped.
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
@@ -260,3 +262,36 @@ def _show(atom: Atom) -> str:
         return atom
     kind, a, b = atom
     return f"(({a}) // ({b}))" if kind == "//" else f"{kind}({a}, {b})"
+
+
+def to_data(dim: Dim) -> Any:
+    """An int, or a list of terms `[factor, atom, ...]`. An atom is a name or `[kind, a, b]`."""
+    if isinstance(dim, int):
+        return dim
+    return [
+        [factor, *(a if isinstance(a, str) else [a[0], *map(to_data, a[1:])] for a in atoms)]
+        for atoms, factor in dim.terms
+    ]
+
+
+def from_data(data: Any) -> Dim:
+    """Undo `to_data`. Raises ValueError for anything else."""
+    if type(data) is int and abs(data) < 2**63:
+        return data
+    if not isinstance(data, list) or len(data) > _MOST_TERMS:
+        raise ValueError("a size is neither an integer nor a short formula")
+    terms: dict[Monomial, int] = {}
+    for factor, *atoms in data:
+        if type(factor) is not int or len(atoms) > _HIGHEST_DEGREE:
+            raise ValueError("a size has a malformed term")
+        terms[tuple(sorted(map(_atom_from_data, atoms), key=_show))] = factor
+    return _normalize(terms)
+
+
+def _atom_from_data(data: Any) -> Atom:
+    if isinstance(data, str):
+        return data
+    kind, a, b = data
+    if kind not in _OPERATORS:
+        raise ValueError(f"a size uses the unknown operator {kind!r}")
+    return kind, from_data(a), from_data(b)

@@ -1,0 +1,111 @@
+"""What all engines share: checking a call, and turning a failed check into a message."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from octavo.engines.faults import refuse_sizes
+from octavo.errors import OctavoError
+from octavo.program.dims import Sizes, evaluate, symbol_name
+from octavo.program.program import Program
+from octavo.program.verify import verify
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Engine(ABC):
+    """Runs a Program. Call it as the float model was called, with NumPy arrays or torch tensors."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._obligations = verify(program)
+        self._conditions = program.interface.conditions + program.conditions
+        self._dtypes = [np.dtype(spec.dtype) for spec in program.interface.inputs]
+        self._signature = program.interface.signature
+        # A half or double model computes in float32, and takes and gives its own dtype.
+        self._other_floats = {"float16", "bfloat16", "float64"} & {*self._signature.output_dtypes}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self._signature.bind(args, kwargs)
+        torch = sys.modules.get("torch")
+        from_torch = torch is not None and any(isinstance(x, torch.Tensor) for x in inputs)
+        if from_torch or self._other_floats:
+            inputs = [self._to_numpy(index, x) for index, x in enumerate(inputs)]
+        outputs: list[Any] = self.run(inputs)
+        if from_torch and torch is not None:
+            outputs = [torch.from_numpy(x) for x in outputs]
+        if self._other_floats:
+            for index, dtype in enumerate(self._signature.output_dtypes):
+                if from_torch and dtype in self._other_floats:
+                    outputs[index] = outputs[index].to(getattr(torch, dtype))
+                elif dtype in self._other_floats - {"bfloat16"}:
+                    outputs[index] = outputs[index].astype(dtype)
+        return self._signature.build(outputs)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Flat inputs to flat outputs, which are new arrays."""
+        if len(inputs) != len(self._dtypes):
+            raise OctavoError(f"The model takes {len(self._dtypes)} tensors, not {len(inputs)}.")
+        arrays = []
+        for array, dtype in zip(inputs, self._dtypes, strict=True):
+            if not isinstance(array, np.ndarray) or array.dtype != dtype:
+                raise self._wrong_dtype(len(arrays), getattr(array, "dtype", type(array).__name__))
+            arrays.append(array if array.flags.c_contiguous else np.ascontiguousarray(array))
+        try:
+            return self._execute(arrays)
+        except MemoryError as error:
+            shapes = ", ".join(str(array.shape) for array in arrays)
+            raise OctavoError(
+                f"Inputs of shape {shapes} need more memory than is free. Use smaller batches."
+            ) from error
+
+    @abstractmethod
+    def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Run on contiguous inputs of the right dtypes, whose shapes `_sizes` has yet to check."""
+
+    def _sizes(self, shapes: Shapes) -> Sizes:
+        """The value of each symbol, after checking that the model takes these shapes."""
+        specs = self.program.interface.inputs
+        sizes: dict[str, int] = {}
+        for spec, shape in zip(specs, shapes, strict=True):
+            if len(shape) != len(spec.shape):
+                raise OctavoError(
+                    f"{spec.name} has shape {shape}, but the model takes {len(spec.shape)} axes: "
+                    f"{spec.shape}. Reshape it."
+                )
+            for dim, size in zip(spec.shape, shape, strict=True):
+                if (name := symbol_name(dim)) is not None:
+                    sizes.setdefault(name, size)
+        for spec, shape in zip(specs, shapes, strict=True):
+            if shape != (wanted := tuple(evaluate(dim, sizes) for dim in spec.shape)):
+                raise OctavoError(
+                    f"{spec.name} has shape {shape}, but the model takes {spec.shape}"
+                    + (f", which here is {wanted}" if wanted != spec.shape else "")
+                    + ". Give it that shape."
+                )
+        for condition in self._conditions:
+            if not condition.holds(sizes):
+                raise refuse_sizes(specs, shapes, condition, sizes)
+        for extent, condition in self._obligations:
+            if not condition.holds(sizes) and evaluate(extent, sizes):
+                raise refuse_sizes(specs, shapes, condition, sizes)
+        return sizes
+
+    def _to_numpy(self, index: int, value: Any) -> Any:
+        dtype = str(getattr(value, "dtype", "")).removeprefix("torch.")
+        widen = dtype in self._other_floats
+        if not hasattr(value, "numpy"):
+            return value.astype(np.float32) if widen else value
+        try:
+            return (value.float() if widen else value).numpy(force=True)
+        except (TypeError, RuntimeError) as error:
+            raise self._wrong_dtype(index, f"{dtype} ({error})") from error
+
+    def _wrong_dtype(self, index: int, given: object) -> OctavoError:
+        spec = self.program.interface.inputs[index]
+        return OctavoError(
+            f"{spec.name} is {given}, but the model takes a {spec.dtype} array. Convert it."
+        )

@@ -1,0 +1,163 @@
+"""Runs a Program in NumPy. It is slow and plain: other engines are tested against its bits."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from octavo.engines.engine import Engine
+from octavo.engines.faults import failed_check
+from octavo.engines.reference.primitives import PRIMITIVES, cast, float_product, lowest, maximum
+from octavo.program import expr
+from octavo.program.dims import Shape, Sizes, evaluate
+from octavo.program.expr import CHECKS, REDUCTIONS, Expr
+from octavo.program.functions import attention_weights
+from octavo.program.program import Program, input_buffer
+from octavo.program.steps import Attention, Loop, MatMul, Pool, Product, total_dtype
+from octavo.program.verify import extent
+from octavo.program.views import View
+
+
+class ReferenceEngine(Engine):
+    def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        sizes = self._sizes(tuple(array.shape for array in inputs))
+        run = _Run(self.program, inputs, sizes)
+        for index, step in enumerate(self.program.steps):
+            if evaluate(extent(step), sizes):
+                try:
+                    with np.errstate(all="ignore"):
+                        getattr(run, step.kind)(step)
+                except _CheckFailed as failure:
+                    raise failed_check(self.program, index, *failure.args, inputs, sizes) from None
+        return [run.memory[x.buffer].reshape(run.ints(x.shape)) for x in self.program.outputs]
+
+
+class _CheckFailed(Exception):
+    pass
+
+
+class _Run:
+    """The memory of one call, and a method for each kind of step."""
+
+    def __init__(self, program: Program, inputs: Sequence[np.ndarray], sizes: Sizes) -> None:
+        self.constants, self.sizes = program.constants, sizes
+        self.memory = {input_buffer(index): array.ravel() for index, array in enumerate(inputs)}
+        self.memory |= {name: array.ravel() for name, array in program.constants.items()}
+        for name, buffer in program.temporaries.items():
+            self.memory[name] = np.zeros(evaluate(buffer.size, sizes), buffer.dtype)
+
+    def ints(self, dims: Shape) -> tuple[int, ...]:
+        return tuple(evaluate(dim, self.sizes) for dim in dims)
+
+    def array(self, view: View) -> np.ndarray:
+        shape, strides = self.ints(view.shape), self.ints(view.strides)
+        offset = evaluate(view.offset, self.sizes)
+        if view.buffer is None:
+            ranges = zip(np.indices(shape, sparse=True), strides, strict=True)
+            start = np.array(offset, np.int64)
+            return np.broadcast_to(sum((i * s for i, s in ranges if s), start), shape)
+        flat = self.memory[view.buffer][offset:]
+        return np.lib.stride_tricks.as_strided(flat, shape, [s * flat.itemsize for s in strides])
+
+    def evaluate(
+        self, roots: list[Expr], shape: tuple[int, ...], total: np.ndarray | None = None
+    ) -> list[np.ndarray]:
+        """Values keep a size of 1 on the axes along which they repeat."""
+        values: dict[Expr, np.ndarray] = {}
+        order = expr.nodes(roots)
+        readers = Counter([arg for node in order for arg in node.args] + roots)
+        for number, node in enumerate(order):
+            args = [values[arg] for arg in node.args]
+            if node.view is not None:
+                value = self.read(self.array(node.view), args, number)
+            elif node.op == "const":
+                value = np.full((1,) * len(shape), node.number, node.dtype)
+            elif node.op == "total":
+                value = np.asarray(total)
+            elif node.op in CHECKS:
+                if not args[0].all():
+                    raise _CheckFailed(number)
+                value = args[1]
+            elif node.op == "cast":
+                value = cast(args[0], node.dtype)
+            elif node.op == "bitcast":
+                value = args[0].view(node.dtype)
+            elif node.op in REDUCTIONS:
+                row = np.broadcast_to(args[0], (*args[0].shape[:-1], shape[-1]))
+                value = PRIMITIVES[node.op](row)
+            else:
+                value = PRIMITIVES[node.op](*args)
+            values[node] = value
+            readers.subtract(node.args)
+            for arg in set(node.args):
+                if not readers[arg]:
+                    del values[arg]
+        return [values[root] for root in roots]
+
+    def read(self, source: np.ndarray, indices: list[np.ndarray], number: int) -> np.ndarray:
+        rank = source.ndim - len(indices)
+        for index, size in zip(indices, source.shape[rank:], strict=True):
+            if ((index < 0) | (index >= size)).any():
+                raise _CheckFailed(number)
+        source = source[tuple(slice(None if stride else 1) for stride in source.strides[:rank])]
+        if indices:
+            source = source[(*np.indices(source.shape[:rank], sparse=True), *indices)]
+        return source.view(np.uint8) != 0 if source.dtype == bool else source
+
+    def loop(self, step: Loop) -> None:
+        values = self.evaluate([store.value for store in step.stores], self.ints(step.shape))
+        for store, value in zip(step.stores, values, strict=True):
+            self.array(store.view)[...] = value
+
+    def taps(self, step: Product | Pool, source: np.ndarray, fill: float) -> Iterator[np.ndarray]:
+        """For each tap in row-major order, what it reads at every output position: [M, C]."""
+        window = step.window
+        kernel, strides, output = map(self.ints, (window.kernel, window.stride, window.output))
+        for tap in itertools.product(*map(range, kernel)):
+            patch = source
+            for axis, (t, stride, count) in enumerate(zip(tap, strides, output, strict=True)):
+                place = np.arange(count) * stride + t * window.dilation[axis] - window.padding[axis]
+                place, between = np.divmod(place, window.spread[axis])
+                outside = (between != 0) | (place < 0) | (place >= source.shape[axis + 1])
+                patch = patch.take(place, axis + 1, mode="clip")
+                np.moveaxis(patch, axis + 1, 0)[outside] = fill
+            yield patch.reshape(-1, source.shape[-1])
+
+    def product(self, step: Product) -> None:
+        weight = self.constants[step.weight]
+        right = weight.reshape(step.groups, len(weight) // step.groups, -1).swapaxes(1, 2)
+        patches = np.stack(list(self.taps(step, self.array(step.input), step.zero_point)), axis=1)
+        rows, taps, _ = patches.shape
+        left = patches.reshape(rows, taps, step.groups, -1).transpose(2, 0, 1, 3)
+        left = left.reshape(step.groups, rows, -1)
+        if step.input.dtype == "float32":
+            total = float_product(left, right.astype(np.float32))
+        else:  # Exact: every partial sum is an integer below 2^31.
+            total = (left.astype(np.float64) - step.zero_point) @ right.astype(np.float64)
+        self.finish(step, total.swapaxes(0, 1).reshape(rows, -1))
+
+    def pool(self, step: Pool) -> None:
+        source = self.array(step.input)
+        start = lowest(source.dtype) if step.op == "max" else 0
+        total = np.array(start, total_dtype(step))
+        for patch in self.taps(step, source, start):
+            if step.op == "sum":
+                total = total + patch
+            else:
+                total = np.where(patch != patch, patch, maximum(patch, total))  # NaN wins.
+        self.finish(step, total)
+
+    def finish(self, step: Product | Pool, total: np.ndarray) -> None:
+        (value,) = self.evaluate([step.store.value], total.shape, total.astype(total_dtype(step)))
+        self.array(step.store.view)[...] = value
+
+    def matmul(self, step: MatMul) -> None:
+        self.array(step.output)[...] = float_product(self.array(step.left), self.array(step.right))
+
+    def attention(self, step: Attention) -> None:
+        dots = float_product(self.array(step.query), self.array(step.key).swapaxes(-1, -2))
+        mask = None if step.mask is None else expr.load(step.mask)
+        roots = attention_weights(expr.total("float32"), step.scale, mask)
+        weights, factor = self.evaluate(list(roots), dots.shape, dots)
+        self.array(step.output)[...] = float_product(weights, self.array(step.value)) * factor

@@ -1,0 +1,131 @@
+"""The kinds of step in a Program. `docs/arithmetic.md` defines what each one computes."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, TypeAlias
+
+from octavo.program.dims import Shape
+from octavo.program.expr import Expr, nodes
+from octavo.program.views import View
+
+
+@dataclass(frozen=True)
+class Store:
+    view: View
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a kernel slides over the spatial axes. Each field has one entry an axis.
+
+    Output position `o` and tap `t` read input position
+    `(o * stride + t * dilation - padding) / spread`, if that is whole and inside the input.
+    A spread above 1 makes a transposed convolution.
+    """
+
+    kernel: Shape = ()
+    stride: Shape = ()
+    dilation: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()
+    spread: tuple[int, ...] = ()
+    output: Shape = ()
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Evaluate expressions at every point of `shape`. Reductions run along the last axis.
+
+    A store whose last axis is 1, where the loop's is not, takes one value a row.
+    """
+
+    kind: ClassVar[str] = "loop"
+    name: str
+    shape: Shape
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True)
+class Product:
+    """A convolution or, with no spatial axes, a Linear, followed by its epilogue.
+
+    `input` is [batch, *spatial, channels] and `weight` names a constant of shape
+    [N, *kernel, channels / groups]. The store is [M, N], with a row for each output position,
+    and finds the sum of `(input - zero_point) * weight` in its `total`.
+    """
+
+    kind: ClassVar[str] = "product"
+    name: str
+    input: View
+    weight: str
+    store: Store
+    window: Window = field(default_factory=Window)
+    groups: int = 1
+    zero_point: int = 0
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The maximum or the sum of each window, channel by channel. Shapes are those of a Product."""
+
+    kind: ClassVar[str] = "pool"
+    name: str
+    input: View
+    op: Literal["max", "sum"]
+    store: Store
+    window: Window
+
+
+@dataclass(frozen=True)
+class MatMul:
+    """A float product of two activations: [*batch, M, K] by [*batch, K, N]."""
+
+    kind: ClassVar[str] = "matmul"
+    name: str
+    left: View
+    right: View
+    output: View
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`softmax(scale * query @ key.T + mask) @ value`, each [*batch, length, width].
+
+    The mask is [*batch, queries, keys]: floats to add, or bools that are true where a key counts.
+    """
+
+    kind: ClassVar[str] = "attention"
+    name: str
+    query: View
+    key: View
+    value: View
+    mask: View | None
+    scale: float
+    output: View
+
+
+Step: TypeAlias = Loop | Product | Pool | MatMul | Attention
+
+
+def total_dtype(step: Product | Pool) -> str:
+    return "float32" if step.input.dtype == "float32" else "int32"
+
+
+def stores(step: Step) -> tuple[Store, ...]:
+    if isinstance(step, Loop):
+        return step.stores
+    return (step.store,) if isinstance(step, Product | Pool) else ()
+
+
+def expressions(step: Step) -> list[Expr]:
+    """Every node of the step, in an order that engines use to number its checks."""
+    return nodes(store.value for store in stores(step))
+
+
+def reads(step: Step) -> list[View]:
+    """The views that the step reads, ranges included."""
+    operands = [v for name, v in vars(step).items() if isinstance(v, View) and name != "output"]
+    return operands + [node.view for node in expressions(step) if node.view is not None]
+
+
+def writes(step: Step) -> list[View]:
+    return [step.output] if isinstance(step, MatMul | Attention) else [s.view for s in stores(step)]

@@ -1,0 +1,265 @@
+"""Proves that a Program is well formed and stays inside its buffers, trusting nothing it claims.
+
+Most of the proof is symbolic and done once. What depends on the input sizes is returned as
+obligations, which an engine checks for each new shape before any step runs.
+"""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from octavo.errors import OctavoError
+from octavo.program import dims
+from octavo.program.accumulators import input_reach, sums_fit
+from octavo.program.dims import Condition, Dim, Shape, product
+from octavo.program.expr import OPS, REDUCTIONS, Expr, nodes, varying
+from octavo.program.program import Program
+from octavo.program.steps import (
+    Attention,
+    Loop,
+    MatMul,
+    Pool,
+    Product,
+    Step,
+    Store,
+    reads,
+    total_dtype,
+    writes,
+)
+from octavo.program.views import ITEM_SIZES, View
+
+MOST_ELEMENTS = 2**40
+MOST_AXES = 16
+MOST_NODES = 4096
+_LARGEST_WINDOW_FIELD = 2**30
+_PRODUCT_DTYPES = {("uint8", "int8"), ("int16", "int8"), ("float32", "int8"), ("float32", "float32")}
+
+
+class Obligation(NamedTuple):
+    """`condition` must hold unless `extent`, the size of the step's output, is 0."""
+
+    extent: Dim
+    condition: Condition
+
+
+def extent(step: Step) -> Dim:
+    """The number of elements in the step's first output. A step with none is skipped."""
+    return product(writes(step)[0].shape)
+
+
+def verify(program: Program) -> list[Obligation]:
+    """Raise OctavoError if `program` is malformed; otherwise return what is left to check."""
+    verifier = _Verifier(program)
+    verifier.check_edges()
+    for step in program.steps:
+        verifier.check_step(step)
+    verifier.check_outputs()
+    return list(verifier.obligations.values())
+
+
+class _Verifier:
+    def __init__(self, program: Program) -> None:
+        self.program, self.buffers = program, program.buffers()
+        self.obligations: dict[tuple[Dim, Dim], Obligation] = {}
+        self.symbols: set[str] = set()
+        self.written: Counter[str | None] = Counter()
+        self.where = "the model"
+        self.extent: Dim = 1
+
+    def need(self, fact: bool, fault: str) -> None:
+        if not fact:
+            raise OctavoError(
+                f"The model is malformed: in {self.where}, {fault}. Quantize and save it again."
+            )
+
+    def known(self, *sizes: Dim) -> None:
+        named = (dims.symbols(size) for size in sizes if not isinstance(size, int))
+        self.need(all(names <= self.symbols for names in named), "a size comes from no input")
+
+    def at_least(self, size: Dim, bound: Dim, always: bool = False) -> None:
+        gap, when = size - bound, 1 if always else self.extent
+        if (when, gap) in self.obligations or dims.is_nonnegative(gap) or when == 0:
+            return
+        self.known(gap, when)
+        self.need(not isinstance(gap, int), f"{size} is less than {bound}")
+        self.obligations[when, gap] = Obligation(when, Condition(size, ">=", bound, self.where))
+
+    def check_shape(self, shape: Shape) -> None:
+        self.need(len(shape) <= MOST_AXES, "a tensor has too many axes")
+        self.known(*shape)
+        for size in shape:
+            self.at_least(size, 0, always=True)
+        self.at_least(MOST_ELEMENTS, product(shape), always=True)
+
+    def check_edges(self) -> None:
+        program, inputs = self.program, self.program.interface.inputs
+        names = (dims.symbol_name(size) for spec in inputs for size in spec.shape)
+        self.symbols = {name for name in names if name is not None}
+        count = len(inputs) + len(program.constants) + len(program.temporaries)
+        self.need(len(self.buffers) == count, "two buffers share a name")
+        for spec in inputs:
+            self.check_shape(spec.shape)
+        for buffer in self.buffers.values():
+            self.need(buffer.dtype in ITEM_SIZES, f"the dtype {buffer.dtype!r} is unknown")
+            self.check_shape((buffer.size,))
+        for condition in program.conditions + program.interface.conditions:
+            self.known(condition.left, condition.right)
+
+    def check_outputs(self) -> None:
+        self.where, outputs = "the outputs", self.program.outputs
+        self.need(len({x.buffer for x in outputs}) == len(outputs), "two share a buffer")
+        for output in outputs:
+            self.check_shape(output.shape)
+            self.need(self.written[output.buffer] > 0, "one is never written")
+            buffer = self.buffers[output.buffer]
+            whole = (buffer.dtype, buffer.size) == (output.dtype, product(output.shape))
+            self.need(whole, "one does not match its buffer")
+
+    def check_step(self, step: Step) -> None:
+        self.where = step.name or "the model's own forward"
+        self.need(bool(writes(step)), "nothing is written")
+        self.check_shape(writes(step)[0].shape)
+        self.extent = extent(step)
+        targets = {view.buffer for view in writes(step)}
+        for view in {*reads(step), *writes(step)}:
+            self.check_view(view)
+        for view in reads(step):
+            self.need(view.buffer not in targets, "a buffer is both read and written")
+            ready = view.buffer not in self.program.temporaries or self.written[view.buffer] > 0
+            self.need(ready, "a buffer is read before it is written")
+        self.need(targets <= self.program.temporaries.keys(), "an input or constant is written")
+        self.written.update(targets)
+        getattr(self, f"check_{step.kind}")(step)
+
+    def check_view(self, view: View) -> None:
+        self.need(len(view.shape) == len(view.strides) > 0, "a view has the wrong number of axes")
+        self.check_shape(view.shape)
+        self.known(view.offset, *view.strides)
+        for size in view.shape:
+            self.at_least(size, 1)
+        if view.buffer is None:
+            self.need(view.dtype == "int64", "a range is not int64")
+            for number in (view.offset, *view.strides):
+                self.need(not isinstance(number, int) or abs(number) < 2**63, "a range overflows")
+            return
+        buffer = self.buffers.get(view.buffer)
+        self.need(buffer is not None and buffer.dtype == view.dtype, "a view has no such buffer")
+        for size in (view.offset, *view.strides):
+            self.at_least(size, 0)
+        self.at_least(self.buffers[view.buffer].size, view.last_index() + 1)
+
+    def check_value(self, store: Store, shape: Shape, total: str | None) -> None:
+        self.need(store.value.dtype == store.view.dtype, "a value is stored as another dtype")
+        found = nodes([store.value])
+        self.need(len(found) <= MOST_NODES, "an expression is too long")
+        for node in found:
+            self.need(_is_well_typed(node, shape, total), f"a {node.op!r} node is ill-formed")
+            self.need(total is None or node.op not in REDUCTIONS, "an epilogue reduces")
+
+    def check_loop(self, step: Loop) -> None:
+        self.need(len(step.shape) > 0, "a loop has no axes")
+        self.check_shape(step.shape)
+        self.at_least(step.shape[-1], 1)
+        for store in step.stores:
+            self.check_value(store, step.shape, None)
+            if store.view.shape != step.shape:
+                self.need(store.view.shape == (*step.shape[:-1], 1), "a store has another shape")
+                steady = store.value not in varying([store.value], len(step.shape))
+                self.need(steady, "a row's value changes along the row")
+
+    def check_window(self, step: Product | Pool, columns: Dim) -> None:
+        source, axes = step.input, len(step.input.shape) - 2
+        self.need(source.buffer is not None and 0 <= axes <= 3, "the input has the wrong rank")
+        self.need(isinstance(source.shape[-1], int), "the number of channels is not fixed")
+        self.need(source.has_dense_rows(), "the channels are not adjacent")
+        for field, sizes in vars(step.window).items():
+            self.need(len(sizes) == axes, f"the window's {field} has the wrong length")
+            self.known(*sizes)
+            for size in sizes:
+                self.at_least(size, -_LARGEST_WINDOW_FIELD if field == "padding" else 1)
+                self.at_least(_LARGEST_WINDOW_FIELD, size)
+        shape = (source.shape[0] * product(step.window.output), columns)
+        self.need(step.store.view.shape == shape, "the output does not match the window")
+        self.check_value(step.store, shape, total_dtype(step))
+
+    def check_product(self, step: Product) -> None:
+        self.need(step.weight in self.program.constants, "the weight is not a constant")
+        weight, dtype = self.program.constants[step.weight], step.input.dtype
+        self.need(weight.ndim >= 2 and weight.size > 0, "the weight is no matrix")
+        self.check_window(step, len(weight))
+        self.need((dtype, weight.dtype.name) in _PRODUCT_DTYPES, "no kernel takes these dtypes")
+        self.need(step.groups > 0 and len(weight) % step.groups == 0, "the groups are uneven")
+        fits = weight.shape[-1] * step.groups == step.input.shape[-1]
+        self.need(fits and weight.shape[1:-1] == step.window.kernel, "the weight has another shape")
+        if dtype == "float32":
+            self.need(step.zero_point == 0, "floats have a zero point")
+        else:
+            self.need(_holds(dtype, step.zero_point), "the zero point is outside its dtype")
+            self.need(sums_fit(weight, input_reach(dtype, step.zero_point)), "a sum can overflow")
+
+    def check_pool(self, step: Pool) -> None:
+        self.check_window(step, step.input.shape[-1])
+        self.need(step.input.dtype in ("uint8", "int16", "float32"), "no kernel pools this dtype")
+        self.need(set(step.window.spread) <= {1}, "a pool has a spread")
+        if step.op == "sum" and step.input.dtype != "float32":
+            self.at_least(2**31 // input_reach(step.input.dtype, 0), product(step.window.kernel))
+
+    def check_matrices(self, *operands: tuple[View, Dim, Dim], batch: Shape) -> None:
+        for view, rows, columns in operands:
+            self.need(view.buffer is not None and view.dtype == "float32", "a matrix is not float")
+            self.need(view.shape == (*batch, rows, columns), "the matrices' shapes do not agree")
+
+    def check_matmul(self, step: MatMul) -> None:
+        self.need(len(step.output.shape) >= 2, "the output is no matrix")
+        *batch, m, n = step.output.shape
+        k = step.left.shape[-1]
+        operands = (step.left, m, k), (step.right, k, n), (step.output, m, n)
+        self.check_matrices(*operands, batch=tuple(batch))
+        self.need(step.left.has_dense_rows(), "the rows are not dense")
+
+    def check_attention(self, step: Attention) -> None:
+        self.need(min(len(step.output.shape), len(step.key.shape)) >= 2, "an operand is no matrix")
+        *batch, queries, width = step.output.shape
+        keys, depth = step.key.shape[-2:]
+        self.check_matrices(
+            (step.query, queries, depth),
+            (step.key, keys, depth),
+            (step.value, keys, width),
+            (step.output, queries, width),
+            batch=tuple(batch),
+        )
+        self.need(step.query.has_dense_rows(), "the queries are not dense")
+        self.need(math.isfinite(step.scale), "the scale is not finite")
+        if (mask := step.mask) is not None:
+            self.need(mask.dtype in ("bool", "float32"), "the mask is neither bool nor float")
+            self.need(mask.shape == (*batch, queries, keys), "the mask has another shape")
+
+
+def _holds(dtype: str, number: float) -> bool:
+    if dtype in ("float32", "bool"):
+        return dtype == "float32" or number in (0, 1)
+    return isinstance(number, int) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+
+
+def _is_well_typed(node: Expr, shape: Shape, total: str | None) -> bool:
+    dtypes = [arg.dtype for arg in node.args]
+    if node.dtype not in ITEM_SIZES or (node.view is None) == (node.op in ("load", "gather")):
+        return False
+    if node.view is not None:
+        indexed = len(dtypes) > 0 and node.view.buffer is not None
+        return (
+            (node.view.dtype, node.view.shape[: len(shape)]) == (node.dtype, shape)
+            and dtypes == ["int64"] * (len(node.view.shape) - len(shape))
+            and (indexed if node.op == "gather" else not dtypes)
+        )
+    if node.op not in OPS:
+        constant = node.op == "const" and _holds(node.dtype, node.number)
+        return not dtypes and (constant or (node.op == "total" and node.dtype == total))
+    rule = OPS[node.op]
+    if not dtypes or dtypes != ["bool"] * rule.conditions + [dtypes[-1]] * rule.count:
+        return False
+    if node.op == "bitcast":
+        return {node.dtype, dtypes[-1]} == set(rule.dtypes)
+    return dtypes[-1] in rule.dtypes and (rule.result or dtypes[-1]) in ("any", node.dtype)
