@@ -1,0 +1,1 @@
+"""Each runtime of the race, set up to do its best."""
