@@ -9,6 +9,7 @@ from typing import Any
 from octavo.errors import OctavoError as OctavoError
 
 _HOMES = {
+    "capture": "octavo.graph.capture",
     "load": "octavo.engines.loading",
 }
 

@@ -1,0 +1,91 @@
+"""The constant tensors of a graph under construction."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+
+class Constants:
+    """Holds the value of each `get_attr` node until the graph gets its module."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._values: dict[Node, Tensor] = {}
+
+    def __contains__(self, node: Any) -> bool:
+        return isinstance(node, Node) and node in self._values
+
+    def __getitem__(self, node: Any) -> Tensor:
+        return self._values[node]
+
+    def add(self, name: str, value: Tensor, meta: dict[str, Any]) -> Node:
+        """A new node at the graph's insertion point."""
+        node = self.graph.create_node("get_attr", "constant", name=name)
+        node.meta = meta | {"val": value}
+        self._values[node] = value
+        return node
+
+    def fold(self) -> None:
+        """Compute every node whose inputs are all constant."""
+        others: dict[Node, Any] = {}  # Python numbers, and the results of multi-output ops.
+        for node in list(self.graph.nodes):
+            sources = node.all_input_nodes
+            if not _is_pure(node) or not all(x in self or x in others for x in sources):
+                continue
+            args, kwargs = map_arg(
+                (node.args, node.kwargs), lambda x: others[x] if x in others else self[x]
+            )
+            value = node.target(*args, **kwargs)  # type: ignore[operator]
+            if not isinstance(value, Tensor):
+                others[node] = value
+                continue
+            if "empty" in str(node.target):
+                value.zero_()  # Or two captures of a model would differ.
+            named = max(filter(self.__contains__, sources), key=self._size, default=node)
+            with self.graph.inserting_before(node):
+                node.replace_all_uses_with(self.add(named.name, value, node.meta))
+            self.graph.erase_node(node)
+            self._release(sources)
+        for node, value in others.items():
+            for user in list(node.users) if isinstance(value, int | float) else ():
+                user.args, user.kwargs = _substitute((user.args, user.kwargs), node, value)
+
+    def drop_dead_code(self) -> None:
+        self.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+        self._values = {node: value for node, value in self._values.items() if node.users}
+
+    def holder(self) -> nn.Module:
+        """A module with a dense buffer for each constant, named like its node."""
+        module = nn.Module()
+        while self._values:
+            node, value = self._values.popitem()
+            node.target = f"{node.name}_" if hasattr(torch.fx.GraphModule, node.name) else node.name
+            node.target += "_" * hasattr(module, node.target)
+            node.meta["val"] = value = value.contiguous()
+            module.register_buffer(node.target, value)
+        return module
+
+    def _size(self, node: Node) -> int:
+        return self[node].numel()
+
+    def _release(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if node in self and not node.users:
+                del self._values[node]
+                node.meta = {}
+                self.graph.erase_node(node)
+
+
+def _is_pure(node: Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    if node.op != "call_function":
+        return False
+    is_attention = node.target is torch.ops.aten.scaled_dot_product_attention.default
+    return is_attention or torch.Tag.nondeterministic_seeded not in tags
+
+
+def _substitute(arguments: Any, node: Node, value: Any) -> Any:
+    return map_arg(arguments, lambda each: value if each is node else each)

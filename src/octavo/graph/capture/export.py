@@ -1,0 +1,192 @@
+"""Trace a model with torch.export, and keep what the trace assumed about sizes."""
+
+import builtins
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch.export import Dim as ExportDim
+from torch.export import ExportedProgram
+
+from octavo.graph.capture.errors import NotCapturable, summary
+from octavo.graph.capture.formulas import Translator
+from octavo.graph.capture.recurrent import WholeRecurrence
+from octavo.graph.capture.subject import Subject, plain_inference
+from octavo.graph.capture.values import describe
+from octavo.program import dims
+from octavo.program.dims import Condition, Dim, Shape
+from octavo.program.structure import Structure
+
+aten = torch.ops.aten
+
+_WHOLE = """
+    linear.default matmul.default layer_norm.default group_norm.default rms_norm.default
+    scaled_dot_product_attention.default embedding.default softmax.int log_softmax.int
+    gelu.default silu.default mish.default hardswish.default hardsigmoid.default hardtanh.default
+    leaky_relu.default elu.default prelu.default softplus.default
+    max_pool1d.default max_pool2d.default max_pool3d.default
+    avg_pool1d.default avg_pool2d.default avg_pool3d.default
+    adaptive_avg_pool1d.default adaptive_avg_pool2d.default adaptive_avg_pool3d.default
+    upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec upsample_linear1d.vec
+    upsample_bilinear2d.vec upsample_trilinear3d.vec upsample_bicubic2d.vec
+    pad.default constant_pad_nd.default pixel_shuffle.default pixel_unshuffle.default
+    tril.default triu.default unfold.default
+"""
+_TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What a trace took for granted about the input sizes.
+
+    `branches` were tested by the model's own Python code. `guards` were tested by PyTorch, mostly
+    to choose a kernel or a memory layout. Both also assume that no free size is 0 or 1.
+    """
+
+    shapes: tuple[Shape, ...]
+    sizes: dict[str, int]
+    branches: tuple[Condition, ...]
+    guards: tuple[Condition, ...]
+
+
+class Trace:
+    """A decomposed program over flat tensors. Its root holds the model as `model`."""
+
+    def __init__(self, subject: Subject, tensors: Sequence[Tensor]) -> None:
+        self._names = subject.signature.input_names
+        self._example_shapes = [tuple(tensor.shape) for tensor in tensors]
+        self._branches: dict[Any, str] = {}
+        self.output: Structure
+        try:
+            with _quiet(), plain_inference():
+                self.program = self._export(subject, tensors).run_decompositions(_decompositions())
+        except NotCapturable:
+            raise
+        except Exception as error:
+            raise NotCapturable(_why(error)) from error
+        inputs = set(self.program.graph_signature.user_inputs)
+        self._shapes = [x.meta["val"].shape for x in self.program.graph.nodes if x.name in inputs]
+
+    def assumptions(self, ties: Mapping[str, str] | None = None) -> Assumptions:
+        """Each symbol is named after its first axis, or after the one that `ties` gives for it."""
+        symbols: dict[Any, Dim] = {}
+        sizes: dict[str, int] = {}
+        environment = None
+        for name, shape, example in zip(
+            self._names, self._shapes, self._example_shapes, strict=True
+        ):
+            for axis, size in enumerate(shape):
+                if isinstance(size, torch.SymInt):
+                    environment = size.node.shape_env
+                    if size.node.expr.is_Symbol and size.node.expr not in symbols:
+                        label = f"{name}.shape[{axis}]"
+                        label = (ties or {}).get(label, label)
+                        symbols[size.node.expr], sizes[label] = dims.symbol(label), example[axis]
+        translator = Translator(symbols, sizes)
+
+        def conditions(facts: Mapping[Any, str]) -> tuple[Condition, ...]:
+            found: dict[tuple[Dim, str], Condition] = {}
+            for fact, source in facts.items():
+                fact = environment.replace(fact) if environment else sympy.true
+                if fact.free_symbols <= symbols.keys():
+                    for each in translator.conditions(fact, source):
+                        found.setdefault((each.left - each.right, each.relation), each)
+            return tuple(each for each in found.values() if not each.always_holds())
+
+        try:
+            shapes = tuple(
+                tuple(x if isinstance(x, int) else translator.dim(x.node.expr) for x in shape)
+                for shape in self._shapes
+            )
+        except (KeyError, ValueError) as error:
+            raise NotCapturable(f"the sizes of its inputs are tied by {error}") from error
+        guards = {x.expr: "the captured graph" for x in environment.guards} if environment else {}
+        return Assumptions(shapes, sizes, conditions(self._branches), conditions(guards))
+
+    def _export(self, subject: Subject, tensors: Sequence[Tensor]) -> ExportedProgram:
+        trace = self
+
+        class Root(nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.model = subject.model
+
+            def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
+                call = subject.call_with(flat)
+                with _symbolic_len(), _recording(trace._branches), WholeRecurrence():
+                    result = self.model(*call.args, **call.kwargs)
+                outputs: list[Tensor] = []
+                trace.output = describe(result, outputs, objects=True)
+                return tuple(outputs)
+
+        free = tuple([ExportDim.AUTO] * tensor.ndim for tensor in tensors)
+        copies = tuple(tensor.clone() for tensor in tensors)
+        return torch.export.export(Root(), copies, dynamic_shapes=(free,), strict=False)
+
+
+def _decompositions() -> Any:
+    table = torch.export.default_decompositions()
+    for name in _WHOLE.split():
+        packet, overload = name.split(".")
+        if (op := getattr(getattr(aten, packet), overload)) in table:
+            table.pop(op)
+    return table
+
+
+@contextmanager
+def _symbolic_len() -> Iterator[None]:
+    """The builtin `len` turns a free size into a plain int, which fixes it."""
+    builtin = builtins.len
+
+    def length(value: Any, /) -> Any:
+        return value.size(0) if issubclass(type(value), Tensor) and value.dim() else builtin(value)
+
+    with patch.object(builtins, "len", length):
+        yield
+
+
+@contextmanager
+def _recording(branches: dict[Any, str]) -> Iterator[None]:
+    """Note each test of a size that is made outside PyTorch, with the line that made it."""
+    decide = torch.SymBool.__bool__
+
+    def record(test: Any) -> bool:
+        fact, outcome = test.node.expr, decide(test)
+        frame: Any = sys._getframe(1)
+        if frame.f_code is torch.SymInt.__bool__.__code__:
+            frame = frame.f_back
+        if not (file := frame.f_code.co_filename).startswith(_TORCH_FOLDER):
+            source = f"it branches on this at {Path(file).name}:{frame.f_lineno}"
+            branches.setdefault(fact if outcome else sympy.Not(fact), source)
+        return outcome
+
+    with patch.object(torch.SymBool, "__bool__", record):
+        yield
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Export warns about its own internals, and prints the partial graph when it fails."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _why(error: Exception) -> str:
+    if type(error).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException"):
+        return "its Python code depends on the values in a tensor"
+    return f"torch.export raised {summary(error)}"

@@ -1,0 +1,214 @@
+"""Settle which input sizes a captured graph is right for.
+
+A trace holds only under its assumptions, but most of them are artefacts of PyTorch's kernels. Each
+is tried at the nearest sizes that break it, and is kept only if the graph then differs from the
+eager model. A branch in the model's own code is always kept. Sizes that the eager model rejects
+need no condition, since lowering derives what the layers need.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, islice
+
+from octavo.graph.capture.export import Assumptions, Trace
+from octavo.graph.capture.probes import Outcome, Prober
+from octavo.graph.capture.resize import Axis
+from octavo.program import dims
+from octavo.program.dims import Condition, Shape, Sizes
+
+# Probes are small, so that they cost little however large the example is.
+_PROBE_BATCH, _PROBE_SIZE = 3, 16
+_FARTHEST_PROBE = 1100
+_MOST_SPLITS = 32
+_BEYOND_ANY_SIZE = 2**31 - 2
+
+
+@dataclass(frozen=True)
+class FreeSizes:
+    """`gaps` describe the sizes that the eager model accepts and the graph does not."""
+
+    shapes: tuple[Shape, ...]
+    conditions: tuple[Condition, ...]
+    gaps: tuple[str, ...]
+
+
+def settle_sizes(trace: Trace, prober: Prober) -> FreeSizes:
+    ties = _Search(trace.assumptions(), prober).ties()
+    search = _Search(trace.assumptions(ties), prober)
+    search.keep_branches()
+    search.try_size_one()
+    search.try_guards()
+    search.find_fixed_axes()
+    return FreeSizes(search.traced.shapes, tuple(search.kept), tuple(search.gaps))
+
+
+class _Search:
+    def __init__(self, traced: Assumptions, prober: Prober) -> None:
+        self.traced, self.prober = traced, prober
+        self.kept: list[Condition] = []
+        self.gaps: list[str] = []
+        self.axes = {
+            (index, axis): dim
+            for index, shape in enumerate(traced.shapes)
+            for axis, dim in enumerate(shape)
+        }
+        self.homes: dict[str, Axis] = {}
+        for axis, dim in self.axes.items():
+            if name := dims.symbol_name(dim):
+                self.homes.setdefault(name, axis)
+        self.base = self._small_sizes()
+
+    def ties(self) -> dict[str, str]:
+        """Join sizes that the trace left apart, but that cannot differ.
+
+        An attention mask that is only ever indexed gets a batch size of its own.
+        """
+        alike = defaultdict(list)
+        for name, (_, axis) in self.homes.items():
+            alike[axis, self.traced.sizes[name]].append(name)
+        ties: dict[str, str] = {}
+        for names in alike.values():
+            if len(names) > 1 and self._can_double(names):
+                for group in self._independent_groups(names):
+                    ties.update(dict.fromkeys(group[1:], group[0]))
+        return ties
+
+    def keep_branches(self) -> None:
+        """A test that tells only 1 from larger sizes is left to `try_size_one`."""
+        for branch in self.traced.branches:
+            if _holds_above_one(branch):
+                continue
+            outcomes = {self._outcome(sizes) for sizes in self._nearest_failures(branch)}
+            # Otherwise the branch only raises an error, or lies beyond the probes.
+            self._keep(branch, is_gap=bool(outcomes - {Outcome.REJECTED}))
+
+    def try_size_one(self) -> None:
+        ones: dict[str, int] = {}
+        for name in self.homes:
+            alone, together = self.base | {name: 1}, self.base | ones | {name: 1}
+            trials = [sizes for sizes in (alone, together) if _all_hold(self.kept, sizes)]
+            outcomes = [self._outcome(sizes) for sizes in trials]
+            if Outcome.DIFFERS in outcomes:
+                source = "it takes another path at size 1"
+                self._keep(Condition(dims.symbol(name), "!=", 1, source), is_gap=True)
+            elif outcomes == [Outcome.AGREES] * 2:
+                ones[name] = 1
+
+    def try_guards(self) -> None:
+        for guard in self.traced.guards:
+            if _holds_above_one(guard) or _bounds_an_index_type(guard):
+                continue
+            outcomes = [self._outcome(sizes) for sizes in self._nearest_failures(guard)]
+            if Outcome.DIFFERS in outcomes:
+                self._keep(guard, is_gap=True)
+            elif not outcomes and _is_upper_bound(guard) and not self._is_kept(guard):
+                self._keep(guard, is_gap=False)
+
+    def find_fixed_axes(self) -> None:
+        base = self._axis_sizes(self.base)
+        fixed = {axis: dim for axis, dim in self.axes.items() if isinstance(dim, int)}
+        names = self.prober.subject.signature.input_names
+        tried: dict[tuple[tuple[Axis, ...], int], bool] = {}
+        for (index, axis), size in fixed.items():
+            equal = tuple(other for other in fixed if fixed[other] == size)
+            groups = [((index, axis),), tuple(x for x in equal if x[1] == axis), equal]
+            trials = [(group, other) for other in (2 * size, size - 1) for group in groups if other]
+            if size == 1:  # It may broadcast against another input.
+                trials += [(groups[0], base[x]) for x in base if x[1] == axis and base[x] > 1]
+            for trial in trials:
+                if trial not in tried:
+                    tried[trial] = self.prober.accepts(base | dict.fromkeys(*trial))
+                if tried[trial]:
+                    self.gaps.append(
+                        f"{names[index]}.shape[{axis}] is fixed at {size}, although the float "
+                        "model accepts other sizes: its code loops over this size, tests it or "
+                        "turns it into a plain number."
+                    )
+                    break
+
+    def _keep(self, condition: Condition, is_gap: bool) -> None:
+        self.kept.append(condition)
+        if is_gap:
+            self.gaps.append(
+                f"The quantized graph needs {condition.left} {condition.relation} "
+                f"{condition.right} ({condition.source})."
+            )
+
+    def _is_kept(self, guard: Condition) -> bool:
+        gap = guard.left - guard.right
+        return any((x.left - x.right, x.relation) == (gap, guard.relation) for x in self.kept)
+
+    def _small_sizes(self) -> dict[str, int]:
+        """Small sizes under which every assumption holds. Equal sizes stay equal."""
+        assumed = (*self.traced.branches, *self.traced.guards)
+        equal = defaultdict(list)
+        for name, size in self.traced.sizes.items():
+            equal[size].append(name)
+        sizes = dict(self.traced.sizes)
+        for size, names in equal.items():
+            leads = all(self.homes[name][1] == 0 for name in names)
+            for smaller in range(
+                _PROBE_BATCH if leads else _PROBE_SIZE, min(size, _FARTHEST_PROBE)
+            ):
+                if _all_hold(assumed, trial := sizes | dict.fromkeys(names, smaller)):
+                    sizes = trial
+                    break
+        return sizes if self._outcome(sizes) is Outcome.AGREES else dict(self.traced.sizes)
+
+    def _nearest_failures(self, condition: Condition) -> Iterator[Sizes]:
+        """For each size in `condition`, the nearest value below and above at which it fails."""
+        for name in sorted(dims.symbols(condition.left - condition.right)):
+            size = self.base[name]
+            for values in (range(size - 1, 0, -1), range(size + 1, size + _FARTHEST_PROBE)):
+                trials = (self.base | {name: value} for value in values)
+                failures = (x for x in trials if not condition.holds(x))
+                yield from islice((x for x in failures if _all_hold(self.kept, x)), 1)
+
+    def _independent_groups(self, names: list[str]) -> Iterator[list[str]]:
+        subsets = (x for size in range(1, len(names) // 2 + 1) for x in combinations(names, size))
+        for subset in islice(subsets, _MOST_SPLITS):
+            rest = [name for name in names if name not in subset]
+            if self._can_double(subset) and self._can_double(rest):
+                yield list(subset)
+                yield from self._independent_groups(rest)
+                return
+        yield names
+
+    def _can_double(self, names: Sequence[str]) -> bool:
+        doubled = self.base | {name: 2 * self.base[name] for name in names}
+        return self._outcome(doubled) is Outcome.AGREES
+
+    def _outcome(self, sizes: Sizes) -> Outcome:
+        axis_sizes = self._axis_sizes(sizes)
+        if min(axis_sizes.values(), default=0) < 0:
+            return Outcome.REJECTED
+        return self.prober.outcome(axis_sizes)
+
+    def _axis_sizes(self, sizes: Sizes) -> dict[Axis, int]:
+        return {axis: dims.evaluate(dim, sizes) for axis, dim in self.axes.items()}
+
+
+def _all_hold(conditions: Sequence[Condition], sizes: Sizes) -> bool:
+    return all(condition.holds(sizes) for condition in conditions)
+
+
+def _holds_above_one(condition: Condition) -> bool:
+    """True for tests such as `size > 1` and `size != 0`, which tracing takes for granted."""
+    gap = condition.left - condition.right
+    for name in dims.symbols(gap):
+        for rising in (gap, -gap) if condition.relation == "!=" else (gap,):
+            if isinstance(offset := rising - dims.symbol(name), int):
+                return condition.relation != "==" and offset >= (
+                    -1 if condition.relation == "!=" else -2
+                )
+    return False
+
+
+def _is_upper_bound(condition: Condition) -> bool:
+    return condition.relation == ">=" and isinstance(condition.left, int)
+
+
+def _bounds_an_index_type(condition: Condition) -> bool:
+    sides = (condition.left, condition.right)
+    return any(isinstance(side, int) and side >= _BEYOND_ANY_SIZE for side in sides)

@@ -1,0 +1,46 @@
+"""Check the tensors that are given to a captured graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.errors import OctavoError
+from octavo.graph.capture.values import as_tensor, dtype_name
+from octavo.graph.capture.widen import widen
+from octavo.program.input_sizes import read_sizes
+from octavo.program.interface import Input, Interface
+
+
+def flat_inputs(interface: Interface, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors of a call as the graph takes them: on the CPU, with floats in float32."""
+    leaves = interface.signature.bind(args, kwargs)
+    tensors = [graph_input(*pair) for pair in zip(interface.inputs, leaves, strict=True)]
+    read_sizes(interface, [tensor.shape for tensor in tensors])
+    return tensors
+
+
+def graph_input(expected: Input, value: Any) -> Tensor:
+    if not isinstance(tensor := as_tensor(value), Tensor):
+        raise OctavoError(f"{expected.name} must be a tensor, but it is a {type(value).__name__}.")
+    if dtype_name((wide := widen(tensor.cpu())).dtype) != expected.dtype:
+        wanted = "a floating-point dtype" if expected.dtype == "float32" else expected.dtype
+        raise OctavoError(
+            f"{expected.name} has dtype {dtype_name(tensor.dtype)}, but the model was captured "
+            f"with {wanted}. Convert it first."
+        )
+    return wide
+
+
+def check_finite(name: str, tensor: Tensor) -> None:
+    """An additive attention mask, of zeros and minus infinity, is the one exception."""
+    if not tensor.is_floating_point() or bool(tensor.isfinite().all()):
+        return
+    zeros = tensor == 0
+    if not (zeros.any() and (zeros | tensor.isneginf()).all()):
+        what = "NaN" if torch.isnan(tensor).any() else "an infinity"
+        raise OctavoError(
+            f"{name} holds {what}, which would spoil the calibrated ranges. "
+            "Clean that batch or leave it out."
+        )

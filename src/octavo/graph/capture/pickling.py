@@ -1,0 +1,49 @@
+"""Pickle a GraphModule node by node. torch.fx would trace its code again, and lose all meta."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+
+@dataclass(frozen=True)
+class _NodeName:
+    name: str
+
+
+@dataclass(frozen=True)
+class _OpName:
+    name: str
+
+
+def pack(module: GraphModule) -> tuple[Any, ...]:
+    nodes, attributes = [], {}
+    for node in module.graph.nodes:
+        is_op = isinstance(node.target, torch._ops.OpOverload)
+        target = _OpName(str(node.target)) if is_op else node.target
+        arguments = map_arg((node.args, node.kwargs), lambda x: _NodeName(x.name))
+        nodes.append((node.op, target, arguments, node.name, node.meta))
+        if node.op in ("get_attr", "call_module"):
+            attributes[node.target] = reduce(getattr, node.target.split("."), module)
+    return nodes, attributes, module.meta
+
+
+def unpack(
+    cls: type[GraphModule], nodes: list[Any], attributes: dict[str, Any], meta: dict[str, Any]
+) -> GraphModule:
+    graph = Graph()
+    made: dict[_NodeName, Node] = {}
+    for op, target, arguments, name, node_meta in nodes:
+        if isinstance(target, _OpName):
+            target = reduce(getattr, target.name.split("."), torch.ops)
+        args, kwargs = map_aggregate(
+            arguments, lambda x: made[x] if isinstance(x, _NodeName) else x
+        )
+        made[_NodeName(name)] = node = graph.create_node(op, target, args, kwargs, name)
+        node.meta = node_meta
+    module = cls(attributes, graph, cls.__name__)
+    module.meta = meta
+    return module

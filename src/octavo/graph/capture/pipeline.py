@@ -1,0 +1,126 @@
+"""The steps of capture, in order."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from octavo.graph.capture.calls import Call, Forward
+from octavo.graph.capture.canonical import canonical_graph
+from octavo.graph.capture.errors import NotCapturable, summary
+from octavo.graph.capture.export import Trace
+from octavo.graph.capture.free_sizes import FreeSizes, settle_sizes
+from octavo.graph.capture.module import CapturedGraph
+from octavo.graph.capture.probes import Prober
+from octavo.graph.capture.resize import Axis, axes_of, grow_single_axes, resized
+from octavo.graph.capture.subject import (
+    Subject,
+    as_module,
+    plain_inference,
+    private_copy,
+    run_float,
+    without_cache,
+)
+from octavo.graph.capture.values import dtype_name
+from octavo.graph.capture.widen import record_shapes, wide_dtype, widen_graph
+from octavo.program import dims
+from octavo.program.interface import Input, Interface
+
+_NO_CACHE = "The model was captured with use_cache=False, so it returns no past_key_values."
+
+
+def capture(model: Any, example_batch: Any) -> CapturedGraph:
+    """Capture `model` in eval mode as a float32 graph that is called like it.
+
+    Every input dimension that the model lets vary stays free. The model and the batch are left as
+    they are. Raises `NotCapturable` if no single graph computes what the model does.
+    """
+    model = as_module(model)
+    return capture_call(model, Forward.of(model).read(example_batch))
+
+
+def capture_call(model: nn.Module, call: Call, path: str = "") -> CapturedGraph:
+    """`path` is the model's name within a larger one, and empty if it is the whole."""
+    with plain_inference():
+        model, call = private_copy(model), call.copy()
+        asked = call if path else without_cache(model, call)
+        result = run_float(model, asked)
+        subject = Subject(model, asked)
+        if not subject.example:
+            raise NotCapturable("it takes no tensor")
+        grown = grow_single_axes(subject)
+        while not isinstance(graph := _attempt(subject, result, grown, path), CapturedGraph):
+            grown = graph
+
+    graph.meta["forward"] = Forward.of(model).plain_signature()
+    graph.meta["config"] = getattr(model, "config", None)
+    if asked is not call:
+        _allow_omitting(graph, "use_cache")
+        graph.meta["notes"] += (_NO_CACHE,)
+    return graph
+
+
+def _attempt(
+    subject: Subject, result: Any, grown: dict[Axis, int], path: str
+) -> CapturedGraph | dict[Axis, int]:
+    """The graph, or fewer axes to grow if it would be wrong for the example itself."""
+    trace = Trace(subject, resized(subject.example, grown))
+    graph = canonical_graph(trace.program, subject.model, subject.signature.input_names, path)
+    prober = Prober(subject, graph, trace.output)
+    free = settle_sizes(trace, prober)
+    if misfits := _misfits(free, subject.example) & grown.keys():
+        sizes = {grown[axis] for axis in misfits}
+        return {axis: size for axis, size in grown.items() if size not in sizes}
+    try:
+        with plain_inference():
+            outputs = record_shapes(graph, subject.example)
+    except Exception as error:
+        if grown:
+            return {}
+        raise NotCapturable(f"its graph raised {summary(error)}") from error
+    # `result` is from the first eager run, so state in plain attributes shows as a difference.
+    if not prober.matches(result, outputs):
+        if grown:
+            return {}
+        raise NotCapturable("its result changes from call to call, or when it is traced")
+    if not outputs:
+        raise NotCapturable("it returns no tensor")
+    widen_graph(graph)
+    graph.meta["interface"] = _interface(subject, trace, free, outputs)
+    graph.meta["gaps"] = graph.meta["notes"] = free.gaps
+    return graph
+
+
+def _misfits(free: FreeSizes, example: list[Tensor]) -> set[Axis]:
+    """The axes at which the example is outside the sizes that the graph is right for."""
+    actual = axes_of(example)
+    traced = {(index, axis): free.shapes[index][axis] for index, axis in actual}
+    sizes = {name: actual[x] for x, dim in traced.items() if (name := dims.symbol_name(dim))}
+    failed = (x.left - x.right for x in free.conditions if not x.holds(sizes))
+    blamed = {name for gap in failed for name in dims.symbols(gap)}
+    return {
+        axis
+        for axis, dim in traced.items()
+        if dims.evaluate(dim, sizes) != actual[axis] or dims.symbols(dim) & blamed
+    }
+
+
+def _interface(
+    subject: Subject, trace: Trace, free: FreeSizes, outputs: tuple[Tensor, ...]
+) -> Interface:
+    dtypes = tuple(dtype_name(output.dtype) for output in outputs)
+    signature = replace(subject.signature, output=trace.output, output_dtypes=dtypes)
+    inputs = tuple(
+        Input(name, dtype_name(wide_dtype(x.dtype)), shape)
+        for name, x, shape in zip(signature.input_names, subject.example, free.shapes, strict=True)
+    )
+    return Interface(inputs, free.conditions, signature)
+
+
+def _allow_omitting(graph: CapturedGraph, name: str) -> None:
+    signature = graph.interface.signature
+    parameters = tuple(
+        replace(p, optional=True) if p.name == name else p for p in signature.parameters
+    )
+    signature = replace(signature, parameters=parameters)
+    graph.meta["interface"] = replace(graph.interface, signature=signature)

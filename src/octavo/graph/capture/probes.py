@@ -1,0 +1,102 @@
+"""Compare a captured graph with the eager model on inputs of chosen sizes."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Interpreter
+
+from octavo.errors import OctavoError
+from octavo.graph.capture.module import CapturedGraph
+from octavo.graph.capture.resize import Axis, axes_of, resized
+from octavo.graph.capture.subject import Subject, plain_inference
+from octavo.graph.capture.values import describe
+from octavo.program.structure import Constant, Group, Slot, Structure
+
+# Shares of the output's energy. Decomposed ops round differently, and in 16 bits that adds up.
+_NOISE, _HALF_NOISE = 1e-6, 2e-3
+_NOISE_FLOOR = 1e-12
+_MOST_FLIPS = 0.01
+
+
+class Outcome(enum.Enum):
+    AGREES = enum.auto()
+    DIFFERS = enum.auto()
+    REJECTED = enum.auto()  # By the eager model.
+
+
+class Prober:
+    def __init__(self, subject: Subject, graph: CapturedGraph, output: Structure) -> None:
+        self.subject, self.graph, self.output = subject, graph, output
+        self._samples = [_not_blank(tensor) for tensor in subject.example]
+        self._outcomes: dict[tuple[int, ...], Outcome] = {}
+        values = (node.meta.get("val") for node in graph.graph.nodes)
+        dtypes = {x.dtype for x in values if isinstance(x, Tensor)}
+        self._noise = _HALF_NOISE if dtypes & {torch.float16, torch.bfloat16} else _NOISE
+
+    def outcome(self, sizes: Mapping[Axis, int]) -> Outcome:
+        key = tuple((axes_of(self._samples) | dict(sizes)).values())
+        if key not in self._outcomes:
+            self._outcomes[key] = self._compare(resized(self._samples, sizes))
+        return self._outcomes[key]
+
+    def accepts(self, sizes: Mapping[Axis, int]) -> bool:
+        return self.subject.accepts(resized(self._samples, sizes))
+
+    def matches(self, result: Any, outputs: Sequence[Tensor]) -> bool:
+        """Whether the graph's flat `outputs` are the eager model's `result`."""
+        tensors: list[Tensor] = []
+        try:
+            expected = _align(self.output, describe(result, tensors, objects=True), tensors)
+        except OctavoError:
+            return False
+        return expected is not None and all(map(self._close, expected, outputs))
+
+    def _compare(self, tensors: list[Tensor]) -> Outcome:
+        try:
+            result = self.subject.run(tensors)
+        except Exception:
+            return Outcome.REJECTED
+        try:
+            with plain_inference():
+                outputs = Interpreter(self.graph).run(*tensors)
+        except Exception:
+            return Outcome.DIFFERS
+        return Outcome.AGREES if self.matches(result, outputs) else Outcome.DIFFERS
+
+    def _close(self, expected: Tensor, actual: Tensor) -> bool:
+        if expected.shape != actual.shape:
+            return False
+        if not (expected.is_floating_point() or expected.is_complex()):
+            return int((expected != actual).sum()) <= _MOST_FLIPS * expected.numel()
+        if torch.equal(expected, actual):
+            return True
+        finite = expected.isfinite()
+        noise = (expected - actual).where(finite, 0).abs().double().square().sum()
+        signal = expected.where(finite, 0).abs().double().square().sum()
+        limit = self._noise * signal + _NOISE_FLOOR * expected.numel()
+        return torch.equal(finite, actual.isfinite()) and bool(noise <= limit)
+
+
+def _align(traced: Structure, eager: Structure, tensors: list[Tensor]) -> list[Tensor] | None:
+    """The eager tensors in the traced order. A size that the model returns is a plain number."""
+    match traced, eager:
+        case Slot(is_number=True), Constant(value=int() | float() as number):
+            return [
+                torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
+            ]
+        case Slot(), Slot():
+            return [tensors.pop(0)]
+        case Group(), Group() if traced.keys == eager.keys:
+            parts = [_align(a, b, tensors) for a, b in zip(traced.items, eager.items, strict=True)]
+            return None if None in parts else [x for part in parts for x in part or ()]
+    return [] if traced == eager else None
+
+
+def _not_blank(tensor: Tensor) -> Tensor:
+    """Zeros would hide most differences."""
+    if tensor.is_floating_point() and not tensor.any():
+        return torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)).to(tensor.dtype)
+    return tensor

@@ -1,0 +1,145 @@
+"""The model under capture: a private copy, called with flat tensors."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from octavo.errors import OctavoError
+from octavo.graph.capture.calls import Call, Forward
+from octavo.graph.capture.errors import summary
+from octavo.graph.capture.exported import ExportedModel
+from octavo.graph.capture.values import own_copy
+from octavo.program.signature import Signature
+from octavo.program.structure import Slot, put_together
+
+
+def as_module(model: Any) -> nn.Module:
+    """The plain module that `model` is or wraps."""
+    if isinstance(model, ExportedProgram):
+        return ExportedModel(model)
+    if not isinstance(model, nn.Module):
+        raise OctavoError(
+            f"The model is a {type(model).__name__}, but it must be a torch.nn.Module or a "
+            "torch.export.ExportedProgram. Wrap a function, or load a state dict, in a module."
+        )
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return as_module(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else as_module(compiled)
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """A copy on the CPU in eval mode. Attributes that cannot be copied are shared."""
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    # The older weight_norm leaves a computed tensor behind, which deepcopy refuses.
+    memo = {id(x): own_copy(x) for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
+    try:
+        private = copy.deepcopy(model, dict(memo))
+    except (TypeError, RuntimeError, copy.Error):
+        own = {id(x): x for x in (*model.modules(), *model.parameters(), *model.buffers())}
+        shared = {id(x): x for x in attributes if not _can_copy(x, own | memo)}
+        private = copy.deepcopy(model, shared | memo)
+    private.cpu().eval()
+    for parameter in private.parameters():
+        parameter.requires_grad, parameter.grad = False, None
+    return private
+
+
+@contextmanager
+def plain_inference() -> Iterator[None]:
+    """Run without gradients or fused attention, and leave the caller's random state alone."""
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
+
+
+def without_cache(model: nn.Module, call: Call) -> Call:
+    """Ask a Hugging Face model for no key-value cache, unless the call says otherwise."""
+    forward = Forward.of(model)
+    switch = forward.named.get("use_cache")
+    if switch is None or switch.default is not None or not hasattr(model, "config"):
+        return call
+    if "use_cache" in forward.by_name(call):
+        return call
+    return Call(call.args, call.kwargs | {"use_cache": False})
+
+
+def run_float(model: nn.Module, call: Call) -> Any:
+    """Run a copy of `call`. A failure is the batch's fault, and the error names its inputs."""
+    own = call.copy()
+    try:
+        with plain_inference():
+            return model(*own.args, **own.kwargs)
+    except Exception as error:
+        raise refusal(model, call, error) from error
+
+
+def refusal(model: nn.Module, call: Call, error: Exception) -> OctavoError:
+    arguments = Forward.of(model).by_name(call).items()
+    inputs = "; ".join(f"{name} is {describe_value(value)}" for name, value in arguments)
+    return OctavoError(
+        f"The float model fails on this batch ({summary(error)}). Here {inputs}. "
+        "Give batches that the model accepts."
+    )
+
+
+def describe_value(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return f"a {type(value).__name__}"
+    text = f"{value.dtype} of shape {tuple(value.shape)}"
+    if value.dtype in (torch.int32, torch.int64) and value.numel():
+        text += f" with values from {int(value.min())} to {int(value.max())}"
+    return text
+
+
+class Subject:
+    """Takes flat tensors, with the Python arguments of one example held fixed."""
+
+    def __init__(self, model: nn.Module, call: Call) -> None:
+        self.model = model
+        forward = Forward.of(model)
+        self.example: list[Tensor] = []
+        parameters = forward.parameters(call, self.example)
+        self.signature = Signature(parameters, forward.positions_for(call), Slot())
+        self._given = tuple(forward.by_name(call))
+        self._by_position = self.signature.positions[: len(call.args)]
+
+    def call_with(self, tensors: Sequence[Tensor]) -> Call:
+        remaining = iter(tensors)
+        values = {
+            p.name: put_together(p.structure, remaining, own_classes=True)
+            for p in self.signature.parameters
+            if p.name in self._given
+        }
+        return Call(tuple(values.pop(name) for name in self._by_position), values)
+
+    def run(self, tensors: Sequence[Tensor]) -> Any:
+        """The model's own result, from copies of `tensors`."""
+        call = self.call_with([own_copy(tensor) for tensor in tensors])
+        with plain_inference():
+            return self.model(*call.args, **call.kwargs)
+
+    def accepts(self, tensors: Sequence[Tensor]) -> bool:
+        try:
+            self.run(tensors)
+        except Exception:
+            return False
+        return True
+
+
+def _can_copy(value: Any, memo: dict[int, Any]) -> bool:
+    try:
+        copy.deepcopy(value, memo)
+    except (TypeError, RuntimeError, copy.Error):
+        return False
+    return True
