@@ -23,13 +23,14 @@ class Parameter:
 class Signature:
     """`positions` names the parameters that may be given by position, in order.
 
-    `output_dtypes` are the float model's, as torch names them ("bfloat16"), or empty if unknown.
+    The dtypes are the float model's, as torch names them ("bfloat16"), or empty if unknown.
     """
 
     parameters: tuple[Parameter, ...]
     positions: tuple[str, ...]
     output: Structure
     output_dtypes: tuple[str, ...] = ()
+    input_dtypes: tuple[str, ...] = ()
 
     @classmethod
     def positional(cls, input_names: Sequence[str], output_count: int) -> "Signature":
@@ -83,6 +84,7 @@ class Signature:
             "positions": list(self.positions),
             "output": structure.to_data(self.output),
             "output_dtypes": list(self.output_dtypes),
+            "input_dtypes": list(self.input_dtypes),
         }
 
     @classmethod
@@ -93,9 +95,8 @@ class Signature:
                 for p in data["parameters"]
             )
             output = structure.from_data(data["output"])
-            signature = cls(
-                parameters, tuple(data["positions"]), output, tuple(data["output_dtypes"])
-            )
+            dtypes = tuple(data["output_dtypes"]), tuple(data["input_dtypes"])
+            signature = cls(parameters, tuple(data["positions"]), output, *dtypes)
             signature._check()
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise OctavoError(f"The model's signature is damaged: {error!r}.") from error
@@ -103,7 +104,8 @@ class Signature:
 
     def _check(self) -> None:
         names = [parameter.name for parameter in self.parameters]
-        if not all(isinstance(x, str) for x in (*names, *self.positions, *self.output_dtypes)):
+        texts = (*names, *self.positions, *self.output_dtypes, *self.input_dtypes)
+        if not all(isinstance(text, str) for text in texts):
             raise TypeError("a name is not a string")
         if len(set(names)) < len(names) or len(set(self.positions)) < len(self.positions):
             raise ValueError("a parameter is named twice")
@@ -111,6 +113,8 @@ class Signature:
             raise ValueError("an optional parameter holds a tensor")
         if len(self.output_dtypes) not in (0, len(self.output_names)):
             raise ValueError("the outputs and their dtypes differ in number")
+        if len(self.input_dtypes) not in (0, len(self.input_names)):
+            raise ValueError("the inputs and their dtypes differ in number")
 
     @cached_property
     def _by_need(self) -> tuple[dict[str, Structure], dict[str, Structure]]:

@@ -3,9 +3,9 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from octavo.errors import OctavoError
@@ -13,6 +13,7 @@ from octavo.graph.capture.values import describe, map_tensors, own_copy, tensors
 from octavo.program.signature import Parameter
 from octavo.program.structure import Constant
 
+_PLAIN = (type(None), bool, int, float, str)
 _Kind = inspect.Parameter
 _POSITIONAL = (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)
@@ -51,13 +52,17 @@ class Forward:
             return cls(inspect.signature(lambda *args, **kwargs: None))
 
     def plain_signature(self) -> inspect.Signature:
-        """Without annotations and with None for each default, so that it can be pickled."""
-        return inspect.Signature(
-            [
-                _Kind(p.name, p.kind, default=_Kind.empty if p.default is _Kind.empty else None)
-                for p in self.signature.parameters.values()
-            ]
-        )
+        """Without annotations, and with None for an unusual default, so that it can be pickled."""
+
+        def plain(p: inspect.Parameter) -> inspect.Parameter:
+            is_plain = p.default is _Kind.empty or isinstance(p.default, _PLAIN)
+            return _Kind(p.name, p.kind, default=p.default if is_plain else None)
+
+        return inspect.Signature([plain(p) for p in self.signature.parameters.values()])
+
+    def takes(self, name: str) -> bool:
+        kinds = {p.kind for p in self.signature.parameters.values()}
+        return name in self.named or _Kind.VAR_KEYWORD in kinds
 
     def read(self, batch: Any) -> Call:
         """The call that `batch` stands for. It shares the batch's tensors."""
@@ -86,7 +91,7 @@ class Forward:
         defaults = {
             name: Constant(p.default)
             for name, p in self.named.items()
-            if isinstance(p.default, None | bool | int | float | str)
+            if isinstance(p.default, _PLAIN)
         }
         found = []
         for name, value in self.by_name(call).items():
@@ -103,7 +108,7 @@ class Forward:
             is_one_argument = len(required) == 1 and not batch.keys() & self.named.keys()
             return Call((batch,), {}) if is_one_argument else Call((), dict(batch))
         if not isinstance(batch, tuple | list):
-            if not tensors_in(batch) and not isinstance(batch, np.ndarray):
+            if not tensors_in(batch):
                 raise OctavoError(
                     f"A batch is a {type(batch).__name__}, which holds no tensor. Give a tensor, "
                     "a tuple of positional arguments or a dict of keyword arguments."
@@ -114,6 +119,13 @@ class Forward:
         # What is left over are a DataLoader's labels.
         args = tuple(batch[: max(len(required), 1)])
         return self._split(args[0]) if len(args) == 1 and _is_mapping(args[0]) else Call(args, {})
+
+
+def with_signature(method: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
+    """`method`, as `inspect.signature` should see it. The result can be copied and pickled."""
+    wrapper: Any = partial(method)
+    wrapper.__signature__ = signature
+    return wrapper
 
 
 def _is_mapping(value: Any) -> bool:

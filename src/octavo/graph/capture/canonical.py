@@ -12,9 +12,10 @@ from torch.fx import Graph, Node
 
 from octavo.graph.capture.constants import Constants
 from octavo.graph.capture.errors import NotCapturable
+from octavo.graph.capture.exported import ORIGIN, class_named
 from octavo.graph.capture.module import CapturedGraph
 from octavo.graph.capture.products import make_linear
-from octavo.graph.capture.recurrent import ATEN_OPS
+from octavo.graph.capture.stand_ins import ATEN_OPS
 
 aten = torch.ops.aten
 
@@ -46,10 +47,7 @@ def canonical_graph(
     constants.fold()
     constants.drop_dead_code()
     make_linear(constants)
-    module = CapturedGraph(constants.holder(), graph, "CapturedGraph")
-    kinds = {spec.kind for spec in program.graph_signature.output_specs}
-    module.meta["writes_input"] = OutputKind.USER_INPUT_MUTATION in kinds
-    return module
+    return CapturedGraph(constants.holder(), graph, "CapturedGraph")
 
 
 def _copy_graph(
@@ -92,13 +90,17 @@ def _copy_graph(
 
 def _origin(node: Node, model: nn.Module, prefix: str) -> dict[str, Any]:
     """The innermost module that ran `node`, and which of its calls that was."""
-    stack = node.meta.get("nn_module_stack") or {"": ("model", None)}
-    key, (path, _) = next(reversed(stack.items()))
-    path = path.removeprefix("model").removeprefix(".")
-    try:
-        module_type = type(model.get_submodule(path))
-    except AttributeError:
-        module_type = None
+    if stack := node.meta.get("custom", {}).get(ORIGIN):
+        key, (path, class_name) = next(reversed(stack.items()))
+        module_type = class_named(class_name)
+    else:
+        stack = node.meta.get("nn_module_stack") or {"": ("model", None)}
+        key, (path, _) = next(reversed(stack.items()))
+        path = path.removeprefix("model").removeprefix(".")
+        try:
+            module_type = type(model.get_submodule(path))
+        except AttributeError:
+            module_type = None
     repeat = re.search(r"@(\d+)$", key)
     return {
         "path": ".".join(filter(None, (prefix, path))),

@@ -1,10 +1,8 @@
 """Trace a model with torch.export, and keep what the trace assumed about sizes."""
 
-import builtins
 import io
 import logging
 import sys
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
@@ -20,7 +18,7 @@ from torch.export import ExportedProgram
 
 from octavo.graph.capture.errors import NotCapturable, summary
 from octavo.graph.capture.formulas import Translator
-from octavo.graph.capture.recurrent import WholeRecurrence
+from octavo.graph.capture.stand_ins import stand_ins
 from octavo.graph.capture.subject import Subject, plain_inference
 from octavo.graph.capture.values import describe
 from octavo.program import dims
@@ -57,6 +55,7 @@ class Assumptions:
     sizes: dict[str, int]
     branches: tuple[Condition, ...]
     guards: tuple[Condition, ...]
+    translator: Translator
 
 
 class Trace:
@@ -77,8 +76,8 @@ class Trace:
         inputs = set(self.program.graph_signature.user_inputs)
         self._shapes = [x.meta["val"].shape for x in self.program.graph.nodes if x.name in inputs]
 
-    def assumptions(self, ties: Mapping[str, str] | None = None) -> Assumptions:
-        """Each symbol is named after its first axis, or after the one that `ties` gives for it."""
+    def assumptions(self, known: Mapping[str, Dim]) -> Assumptions:
+        """Each symbol is named after its first axis. `known` replaces some of them."""
         symbols: dict[Any, Dim] = {}
         sizes: dict[str, int] = {}
         environment = None
@@ -90,8 +89,9 @@ class Trace:
                     environment = size.node.shape_env
                     if size.node.expr.is_Symbol and size.node.expr not in symbols:
                         label = f"{name}.shape[{axis}]"
-                        label = (ties or {}).get(label, label)
-                        symbols[size.node.expr], sizes[label] = dims.symbol(label), example[axis]
+                        symbols[size.node.expr] = known.get(label, dims.symbol(label))
+                        if label not in known:
+                            sizes[label] = example[axis]
         translator = Translator(symbols, sizes)
 
         def conditions(facts: Mapping[Any, str]) -> tuple[Condition, ...]:
@@ -111,7 +111,9 @@ class Trace:
         except (KeyError, ValueError) as error:
             raise NotCapturable(f"the sizes of its inputs are tied by {error}") from error
         guards = {x.expr: "the captured graph" for x in environment.guards} if environment else {}
-        return Assumptions(shapes, sizes, conditions(self._branches), conditions(guards))
+        return Assumptions(
+            shapes, sizes, conditions(self._branches), conditions(guards), translator
+        )
 
     def _export(self, subject: Subject, tensors: Sequence[Tensor]) -> ExportedProgram:
         trace = self
@@ -123,7 +125,7 @@ class Trace:
 
             def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
                 call = subject.call_with(flat)
-                with _symbolic_len(), _recording(trace._branches), WholeRecurrence():
+                with stand_ins(), _recording(trace._branches):
                     result = self.model(*call.args, **call.kwargs)
                 outputs: list[Tensor] = []
                 trace.output = describe(result, outputs, objects=True)
@@ -144,18 +146,6 @@ def _decompositions() -> Any:
 
 
 @contextmanager
-def _symbolic_len() -> Iterator[None]:
-    """The builtin `len` turns a free size into a plain int, which fixes it."""
-    builtin = builtins.len
-
-    def length(value: Any, /) -> Any:
-        return value.size(0) if issubclass(type(value), Tensor) and value.dim() else builtin(value)
-
-    with patch.object(builtins, "len", length):
-        yield
-
-
-@contextmanager
 def _recording(branches: dict[Any, str]) -> Iterator[None]:
     """Note each test of a size that is made outside PyTorch, with the line that made it."""
     decide = torch.SymBool.__bool__
@@ -163,7 +153,7 @@ def _recording(branches: dict[Any, str]) -> Iterator[None]:
     def record(test: Any) -> bool:
         fact, outcome = test.node.expr, decide(test)
         frame: Any = sys._getframe(1)
-        if frame.f_code is torch.SymInt.__bool__.__code__:
+        while frame.f_code.co_filename == torch.__file__:  # SymInt.__bool__, or torch._assert.
             frame = frame.f_back
         if not (file := frame.f_code.co_filename).startswith(_TORCH_FOLDER):
             source = f"it branches on this at {Path(file).name}:{frame.f_lineno}"
@@ -176,11 +166,11 @@ def _recording(branches: dict[Any, str]) -> Iterator[None]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Export warns about its own internals, and prints the partial graph when it fails."""
+    """Export logs its own internals, and prints the partial graph when it fails."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+        with redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(level)

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from itertools import combinations, islice
 
 from octavo.graph.capture.export import Assumptions, Trace
+from octavo.graph.capture.formulas import Translator
 from octavo.graph.capture.probes import Outcome, Prober
 from octavo.graph.capture.resize import Axis
 from octavo.program import dims
-from octavo.program.dims import Condition, Shape, Sizes
+from octavo.program.dims import Condition, Dim, Shape, Sizes
 
 # Probes are small, so that they cost little however large the example is.
 _PROBE_BATCH, _PROBE_SIZE = 3, 16
@@ -31,16 +32,31 @@ class FreeSizes:
     shapes: tuple[Shape, ...]
     conditions: tuple[Condition, ...]
     gaps: tuple[str, ...]
+    translator: Translator
 
 
 def settle_sizes(trace: Trace, prober: Prober) -> FreeSizes:
-    ties = _Search(trace.assumptions(), prober).ties()
-    search = _Search(trace.assumptions(ties), prober)
+    known = _pinned(trace.assumptions({}))
+    known |= _Search(trace.assumptions(known), prober).ties()
+    search = _Search(traced := trace.assumptions(known), prober)
     search.keep_branches()
     search.try_size_one()
     search.try_guards()
     search.find_fixed_axes()
-    return FreeSizes(search.traced.shapes, tuple(search.kept), tuple(search.gaps))
+    return FreeSizes(traced.shapes, tuple(search.kept), tuple(search.gaps), traced.translator)
+
+
+def _pinned(traced: Assumptions) -> dict[str, Dim]:
+    """The symbols that an equation leaves a single value, which export did not solve for."""
+    pinned: dict[str, Dim] = {}
+    for equation in (*traced.branches, *traced.guards):
+        names = dims.symbols(equation.left - equation.right)
+        if equation.relation == "==" and len(names) == 1:
+            size = traced.sizes[name := names.pop()]
+            nearby = range(max(size - _FARTHEST_PROBE, 1), size + _FARTHEST_PROBE)
+            if not any(value != size and equation.holds({name: value}) for value in nearby):
+                pinned[name] = size
+    return pinned
 
 
 class _Search:
@@ -59,7 +75,7 @@ class _Search:
                 self.homes.setdefault(name, axis)
         self.base = self._small_sizes()
 
-    def ties(self) -> dict[str, str]:
+    def ties(self) -> dict[str, Dim]:
         """Join sizes that the trace left apart, but that cannot differ.
 
         An attention mask that is only ever indexed gets a batch size of its own.
@@ -67,11 +83,11 @@ class _Search:
         alike = defaultdict(list)
         for name, (_, axis) in self.homes.items():
             alike[axis, self.traced.sizes[name]].append(name)
-        ties: dict[str, str] = {}
+        ties: dict[str, Dim] = {}
         for names in alike.values():
             if len(names) > 1 and self._can_double(names):
                 for group in self._independent_groups(names):
-                    ties.update(dict.fromkeys(group[1:], group[0]))
+                    ties.update(dict.fromkeys(group[1:], dims.symbol(group[0])))
         return ties
 
     def keep_branches(self) -> None:
@@ -196,12 +212,11 @@ def _all_hold(conditions: Sequence[Condition], sizes: Sizes) -> bool:
 def _holds_above_one(condition: Condition) -> bool:
     """True for tests such as `size > 1` and `size != 0`, which tracing takes for granted."""
     gap = condition.left - condition.right
-    for name in dims.symbols(gap):
-        for rising in (gap, -gap) if condition.relation == "!=" else (gap,):
-            if isinstance(offset := rising - dims.symbol(name), int):
-                return condition.relation != "==" and offset >= (
-                    -1 if condition.relation == "!=" else -2
-                )
+    for size in map(dims.symbol, dims.symbols(gap)):
+        if condition.relation == ">=" and isinstance(offset := gap - size, int):
+            return offset >= -2
+        if condition.relation == "!=" and gap in (size, -size, size - 1, 1 - size):
+            return True
     return False
 
 

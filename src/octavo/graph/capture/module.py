@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from octavo.errors import OctavoError
+from octavo.graph.capture.calls import Call
 from octavo.graph.capture.errors import summary
 from octavo.graph.capture.inputs import check_finite, flat_inputs
 from octavo.graph.capture.pickling import pack, unpack
@@ -20,15 +21,26 @@ class CapturedGraph(GraphModule):
     """Is called like the model, while `forward` and `graph` take and give flat tensors.
 
     `meta` holds the `interface`, `notes` for the report, `gaps` (sizes that only the float model
-    handles), and the float model's `forward` signature and `config`.
+    handles), the float model's `forward` signature and `config`, and after `prepare`, `samples`.
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self.flatten(args, kwargs)
-        if self._modules:  # Observers are the only children.
+        samples = None if self.is_quantized else self.meta.get("samples")
+        if samples or (self._modules and not self.is_quantized):  # Observers are the only children.
             for expected, tensor in zip(self.interface.inputs, tensors, strict=True):
                 check_finite(expected.name, tensor)
-        return model_result(self.interface.signature, self.run_flat(*tensors))
+        # An output may be a view of an input or of a weight.
+        dense = torch.contiguous_format
+        outputs = [output.clone(memory_format=dense) for output in self.run_flat(*tensors)]
+        result = model_result(self.interface.signature, outputs)
+        if samples:
+            samples.add(Call(args, kwargs), result)
+        return result
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(getattr(node.target, "namespace", "") == "octavo" for node in self.graph.nodes)
 
     @property
     def interface(self) -> Interface:
@@ -59,7 +71,7 @@ class CapturedGraph(GraphModule):
         found = [f"{x.name} is {describe_value(t)}" for node, x, t in inputs if node in reached]
         return OctavoError(
             f"{interpreter.current.meta.get('path') or 'The model'} cannot take this input "
-            f"({summary(error)}): {'; '.join(found)}. Give sizes and indices that the model accepts."
+            f"({summary(error)}): {'; '.join(found)}. Check its sizes and indices."
         )
 
 
@@ -72,16 +84,13 @@ def model_result(signature: Signature, outputs: Sequence[Tensor]) -> Any:
 
 
 class _Replay(Interpreter):
-    """Runs a graph without its observers, and remembers how far it came."""
+    """Remembers how far it came."""
 
     current: Node
 
     def run_node(self, node: Node) -> Any:
         self.current = node
         return super().run_node(node)
-
-    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return args[0]
 
 
 def _sources(node: Node) -> set[Node]:

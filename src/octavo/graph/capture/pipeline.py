@@ -13,6 +13,8 @@ from octavo.graph.capture.free_sizes import FreeSizes, settle_sizes
 from octavo.graph.capture.module import CapturedGraph
 from octavo.graph.capture.probes import Prober
 from octavo.graph.capture.resize import Axis, axes_of, grow_single_axes, resized
+from octavo.graph.capture.shapes import record_dims, record_shapes
+from octavo.graph.capture.side_effects import run_checking_purity
 from octavo.graph.capture.subject import (
     Subject,
     as_module,
@@ -22,7 +24,7 @@ from octavo.graph.capture.subject import (
     without_cache,
 )
 from octavo.graph.capture.values import dtype_name
-from octavo.graph.capture.widen import record_shapes, wide_dtype, widen_graph
+from octavo.graph.capture.widen import wide_dtype, widen_graph
 from octavo.program import dims
 from octavo.program.interface import Input, Interface
 
@@ -39,25 +41,38 @@ def capture(model: Any, example_batch: Any) -> CapturedGraph:
     return capture_call(model, Forward.of(model).read(example_batch))
 
 
-def capture_call(model: nn.Module, call: Call, path: str = "") -> CapturedGraph:
-    """`path` is the model's name within a larger one, and empty if it is the whole."""
+def capture_call(model: nn.Module, call: Call) -> CapturedGraph:
     with plain_inference():
         model, call = private_copy(model), call.copy()
-        asked = call if path else without_cache(model, call)
-        result = run_float(model, asked)
-        subject = Subject(model, asked)
-        if not subject.example:
-            raise NotCapturable("it takes no tensor")
-        grown = grow_single_axes(subject)
-        while not isinstance(graph := _attempt(subject, result, grown, path), CapturedGraph):
-            grown = graph
-
-    graph.meta["forward"] = Forward.of(model).plain_signature()
-    graph.meta["config"] = getattr(model, "config", None)
-    if asked is not call:
+        result = run_float(model, call)
+        if (uncached := without_cache(model, call, result)) is not call:
+            result = run_float(model, uncached)
+        graph = _capture(model, uncached, result, path="")
+    if uncached is not call:
         _allow_omitting(graph, "use_cache")
         graph.meta["notes"] += (_NO_CACHE,)
     return graph
+
+
+def capture_forward(module: nn.Module, call: Call, path: str) -> CapturedGraph:
+    """A graph that can replace `module.forward` inside a model that runs in PyTorch."""
+    with plain_inference():
+        module = private_copy(module)
+        module._forward_pre_hooks.clear()
+        module._forward_hooks.clear()
+        return _capture(module, call.copy(), run_checking_purity(module, call), path)
+
+
+def _capture(model: nn.Module, call: Call, result: Any, path: str) -> CapturedGraph:
+    subject = Subject(model, call)
+    if not subject.example:
+        raise NotCapturable("it takes no tensor")
+    grown = grow_single_axes(subject)
+    while not isinstance(graph := _attempt(subject, result, grown, path), CapturedGraph):
+        grown = graph
+    graph.meta["forward"] = Forward.of(model).plain_signature()
+    graph.meta["config"] = getattr(model, "config", None)
+    return graph.eval()
 
 
 def _attempt(
@@ -85,6 +100,7 @@ def _attempt(
         raise NotCapturable("its result changes from call to call, or when it is traced")
     if not outputs:
         raise NotCapturable("it returns no tensor")
+    record_dims(graph, free.translator)
     widen_graph(graph)
     graph.meta["interface"] = _interface(subject, trace, free, outputs)
     graph.meta["gaps"] = graph.meta["notes"] = free.gaps
@@ -108,8 +124,12 @@ def _misfits(free: FreeSizes, example: list[Tensor]) -> set[Axis]:
 def _interface(
     subject: Subject, trace: Trace, free: FreeSizes, outputs: tuple[Tensor, ...]
 ) -> Interface:
-    dtypes = tuple(dtype_name(output.dtype) for output in outputs)
-    signature = replace(subject.signature, output=trace.output, output_dtypes=dtypes)
+    signature = replace(
+        subject.signature,
+        output=trace.output,
+        output_dtypes=tuple(dtype_name(tensor.dtype) for tensor in outputs),
+        input_dtypes=tuple(dtype_name(tensor.dtype) for tensor in subject.example),
+    )
     inputs = tuple(
         Input(name, dtype_name(wide_dtype(x.dtype)), shape)
         for name, x, shape in zip(signature.input_names, subject.example, free.shapes, strict=True)

@@ -1,7 +1,8 @@
 """The model under capture: a private copy, called with flat tensors."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +27,11 @@ def as_module(model: Any) -> nn.Module:
         raise OctavoError(
             f"The model is a {type(model).__name__}, but it must be a torch.nn.Module or a "
             "torch.export.ExportedProgram. Wrap a function, or load a state dict, in a module."
+        )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise OctavoError(
+            "The model is TorchScript, which torch.export cannot read. Give the nn.Module that it "
+            "was made from, or an ExportedProgram."
         )
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return as_module(model.module)
@@ -52,26 +58,29 @@ def private_copy(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def plain_inference() -> Iterator[None]:
-    """Run without gradients or fused attention, and leave the caller's random state alone."""
+    """Run without gradients, fused attention or warnings, and leave the random state alone."""
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            yield
+            with warnings.catch_warnings(action="ignore"):
+                yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)
 
 
-def without_cache(model: nn.Module, call: Call) -> Call:
-    """Ask a Hugging Face model for no key-value cache, unless the call says otherwise."""
+def without_cache(model: nn.Module, call: Call, result: Any) -> Call:
+    """If a Hugging Face model returned a key-value cache unasked, the call that turns it off."""
+    values = result.values() if isinstance(result, Mapping) else result
+    has_cache = isinstance(result, Mapping | tuple) and any(
+        type(value).__module__.startswith("transformers.") and "Cache" in type(value).__name__
+        for value in values
+    )
     forward = Forward.of(model)
-    switch = forward.named.get("use_cache")
-    if switch is None or switch.default is not None or not hasattr(model, "config"):
-        return call
-    if "use_cache" in forward.by_name(call):
-        return call
-    return Call(call.args, call.kwargs | {"use_cache": False})
+    if has_cache and forward.takes("use_cache") and "use_cache" not in forward.by_name(call):
+        return Call(call.args, call.kwargs | {"use_cache": False})
+    return call
 
 
 def run_float(model: nn.Module, call: Call) -> Any:

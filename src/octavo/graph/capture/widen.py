@@ -1,11 +1,10 @@
-"""Make every float in a graph float32, and record each node's shape on the example."""
+"""Make every float in a graph float32."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -36,18 +35,6 @@ def widen_graph(module: GraphModule) -> None:
     for node in module.graph.nodes:
         node.meta.pop("val", None)
     module.recompile()
-
-
-def record_shapes(module: GraphModule, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Run the graph, leave `shape` and `dtype` in each tensor node's meta, and give its outputs."""
-
-    class Recorder(Interpreter):
-        def run_node(self, node: Node) -> Any:
-            if isinstance(value := super().run_node(node), Tensor):
-                node.meta.update(shape=tuple(value.shape), dtype=wide_dtype(value.dtype))
-            return value
-
-    return tuple(Recorder(module).run(*tensors))
 
 
 def _widen_argument(value: Any) -> Any:

@@ -1,14 +1,19 @@
-"""Keeps recurrent layers whole while a model is traced.
+"""What a model calls while it is traced, in place of functions that would fix a free size.
 
-PyTorch unrolls them over time, which fixes the length. They are traced as stand-in ops that know
-only their output shapes, and get their ATen names back in the finished graph.
+PyTorch unrolls recurrent layers over time. They are traced as ops that know only their output
+shapes, and get their ATen names back in the finished graph.
 """
 
-from collections.abc import Callable
+import builtins
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _OPTIONS = (
@@ -39,11 +44,32 @@ _STAND_INS = {getattr(torch, name): _define_stand_in(name) for name in _NAMES}
 ATEN_OPS = {_STAND_INS[getattr(torch, x)]: getattr(torch.ops.aten, x).input for x in _NAMES}
 
 
-class WholeRecurrence(TorchFunctionMode):
+@contextmanager
+def stand_ins() -> Iterator[None]:
+    """`len` and `math.sqrt` would turn a free size into a plain number."""
+    plain_len, plain_sqrt = builtins.len, math.sqrt
+
+    def length(value: Any, /) -> Any:
+        is_tensor = issubclass(type(value), Tensor)
+        return value.size(0) if is_tensor and value.dim() else plain_len(value)
+
+    def sqrt(value: Any, /) -> Any:
+        return value**0.5 if isinstance(value, torch.SymInt | torch.SymFloat) else plain_sqrt(value)
+
+    with patch.object(builtins, "len", length), patch.object(math, "sqrt", sqrt), _Layers():
+        yield
+
+
+class _Layers(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
         # The overload for packed sequences has its list of weights one place later.
         if func in _STAND_INS and not kwargs and isinstance(args[3], bool):
             return _STAND_INS[func](*args)
-        return func(*args, **(kwargs or {}))
+        # PyTorch would fold the batch into the channels of a batch norm.
+        if func is functional.instance_norm and kwargs["running_mean"] is None:
+            affine = kwargs["weight"], kwargs["bias"]
+            return torch.group_norm(args[0], int(args[0].shape[1]), *affine, kwargs["eps"])
+        return func(*args, **kwargs)

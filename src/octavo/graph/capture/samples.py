@@ -1,0 +1,47 @@
+"""The latest calibration calls with their float outputs, on which the final model is measured."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from octavo.graph.capture.calls import Call
+from octavo.graph.capture.values import describe, own_copy
+
+_MOST_CALLS = 4
+_MOST_BYTES = 128 * 2**20
+
+
+class Sample(NamedTuple):
+    call: Call
+    outputs: list[Tensor]
+
+
+class Samples:
+    """Keeps the last few calls until it is closed, and always the very last."""
+
+    def __init__(self) -> None:
+        self.kept: deque[Sample] = deque(maxlen=_MOST_CALLS)
+        self.is_open = True
+
+    def add(self, call: Call, result: Any) -> None:
+        if self.is_open:
+            self.kept.append(Sample(call.copy(), list(map(own_copy, output_tensors(result)))))
+            while len(self.kept) > 1 and self._bytes() > _MOST_BYTES:
+                self.kept.popleft()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Samples":
+        """Each stage copies its graph. The tensors are never written to, so copies share them."""
+        other = Samples()
+        other.kept.extend(self.kept)
+        other.is_open = self.is_open
+        return other
+
+    def _bytes(self) -> int:
+        return sum(x.nbytes for each in self.kept for x in (*each.call.tensors(), *each.outputs))
+
+
+def output_tensors(result: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    describe(result, tensors, objects=True)
+    return tensors
