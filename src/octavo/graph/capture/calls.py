@@ -27,6 +27,9 @@ class Call:
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs))
 
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
+
     def map(self, change: Callable[[Tensor], Any]) -> "Call":
         return Call(*map_tensors(change, (self.args, self.kwargs)))
 

@@ -78,7 +78,7 @@ def _copy_graph(
             new[old] = graph.node_copy(old, new.__getitem__)
             new[old].meta = _origin(old, model, prefix)
 
-    results = list(zip(program.graph.output_node().args[0], signature.output_specs, strict=True))  # type: ignore[arg-type]
+    results = list(zip(program.graph.output_node().args[0], signature.output_specs, strict=True))
     outputs = tuple(new[old] for old, spec in results if spec.kind is OutputKind.USER_OUTPUT)
     graph.output(outputs).meta = _origin(program.graph.output_node(), model, prefix)
     constants.drop_dead_code()

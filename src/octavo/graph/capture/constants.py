@@ -38,7 +38,7 @@ class Constants:
             args, kwargs = map_arg(
                 (node.args, node.kwargs), lambda x: others[x] if x in others else self[x]
             )
-            value = node.target(*args, **kwargs)  # type: ignore[operator]
+            value = node.target(*args, **kwargs)
             if not isinstance(value, Tensor):
                 others[node] = value
                 continue

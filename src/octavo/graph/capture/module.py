@@ -13,8 +13,11 @@ from octavo.graph.capture.errors import summary
 from octavo.graph.capture.inputs import check_finite, flat_inputs
 from octavo.graph.capture.pickling import pack, unpack
 from octavo.graph.capture.subject import describe_value
+from octavo.graph.stage import stage_of
 from octavo.program.interface import Interface
 from octavo.program.signature import Signature
+
+_CAST_BACK = frozenset({"float16", "bfloat16", "float64", "complex128"})
 
 
 class CapturedGraph(GraphModule):
@@ -26,21 +29,15 @@ class CapturedGraph(GraphModule):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self.flatten(args, kwargs)
-        samples = None if self.is_quantized else self.meta.get("samples")
-        if samples or (self._modules and not self.is_quantized):  # Observers are the only children.
+        is_calibrating = stage_of(self) == "observed"
+        samples = self.meta.get("samples") if is_calibrating else None
+        if is_calibrating:
             for expected, tensor in zip(self.interface.inputs, tensors, strict=True):
                 check_finite(expected.name, tensor)
-        # An output may be a view of an input or of a weight.
-        dense = torch.contiguous_format
-        outputs = [output.clone(memory_format=dense) for output in self.run_flat(*tensors)]
-        result = model_result(self.interface.signature, outputs)
+        result = model_result(self.interface.signature, self.run_apart(tensors))
         if samples:
             samples.add(Call(args, kwargs), result)
         return result
-
-    @property
-    def is_quantized(self) -> bool:
-        return any(getattr(node.target, "namespace", "") == "octavo" for node in self.graph.nodes)
 
     @property
     def interface(self) -> Interface:
@@ -54,6 +51,10 @@ class CapturedGraph(GraphModule):
             return tuple(torch.nn.Module.__call__(self, *tensors))
         except (IndexError, RuntimeError) as error:
             raise self._blame_inputs(tensors, error) from error
+
+    def run_apart(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Dense outputs that the caller may write to. `run_flat` can give a view of a weight."""
+        return [x.clone(memory_format=torch.contiguous_format) for x in self.run_flat(*tensors)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unpack, (CapturedGraph, *pack(self))
@@ -77,7 +78,7 @@ class CapturedGraph(GraphModule):
 
 def model_result(signature: Signature, outputs: Sequence[Tensor]) -> Any:
     """Flat outputs in the float model's dtypes, containers and classes."""
-    if signature.output_dtypes:
+    if not _CAST_BACK.isdisjoint(signature.output_dtypes):
         pairs = zip(outputs, signature.output_dtypes, strict=True)
         outputs = [tensor.to(getattr(torch, dtype)) for tensor, dtype in pairs]
     return signature.build(outputs, own_classes=True)

@@ -19,12 +19,16 @@ class _OpName:
     name: str
 
 
+def _name_of(node: Node) -> Any:
+    return _NodeName(node.name)
+
+
 def pack(module: GraphModule) -> tuple[Any, ...]:
     nodes, attributes = [], {}
     for node in module.graph.nodes:
         is_op = isinstance(node.target, torch._ops.OpOverload)
         target = _OpName(str(node.target)) if is_op else node.target
-        arguments = map_arg((node.args, node.kwargs), lambda x: _NodeName(x.name))
+        arguments = map_arg((node.args, node.kwargs), _name_of)
         nodes.append((node.op, target, arguments, node.name, node.meta))
         if node.op in ("get_attr", "call_module"):
             attributes[node.target] = reduce(getattr, node.target.split("."), module)

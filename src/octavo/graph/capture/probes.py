@@ -1,7 +1,7 @@
 """Compare a captured graph with the eager model on inputs of chosen sizes."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,8 +33,7 @@ class Prober:
         self._samples = [_not_blank(tensor) for tensor in subject.example]
         self._outcomes: dict[tuple[int, ...], Outcome] = {}
         values = (node.meta.get("val") for node in graph.graph.nodes)
-        dtypes = {x.dtype for x in values if isinstance(x, Tensor)}
-        self._noise = _HALF_NOISE if dtypes & {torch.float16, torch.bfloat16} else _NOISE
+        self._noise = tolerated_noise(x.dtype for x in values if isinstance(x, Tensor))
 
     def outcome(self, sizes: Mapping[Axis, int]) -> Outcome:
         key = tuple((axes_of(self._samples) | dict(sizes)).values())
@@ -52,7 +51,9 @@ class Prober:
             expected = _align(self.output, describe(result, tensors, objects=True), tensors)
         except OctavoError:
             return False
-        return expected is not None and all(map(self._close, expected, outputs))
+        return expected is not None and all(
+            close(*pair, self._noise) for pair in zip(expected, outputs, strict=True)
+        )
 
     def _compare(self, tensors: list[Tensor]) -> Outcome:
         try:
@@ -66,18 +67,24 @@ class Prober:
             return Outcome.DIFFERS
         return Outcome.AGREES if self.matches(result, outputs) else Outcome.DIFFERS
 
-    def _close(self, expected: Tensor, actual: Tensor) -> bool:
-        if expected.shape != actual.shape:
-            return False
-        if not (expected.is_floating_point() or expected.is_complex()):
-            return int((expected != actual).sum()) <= _MOST_FLIPS * expected.numel()
-        if torch.equal(expected, actual):
-            return True
-        finite = expected.isfinite()
-        noise = (expected - actual).where(finite, 0).abs().double().square().sum()
-        signal = expected.where(finite, 0).abs().double().square().sum()
-        limit = self._noise * signal + _NOISE_FLOOR * expected.numel()
-        return torch.equal(finite, actual.isfinite()) and bool(noise <= limit)
+
+def tolerated_noise(dtypes: Iterable[torch.dtype]) -> float:
+    return _HALF_NOISE if {torch.float16, torch.bfloat16} & set(dtypes) else _NOISE
+
+
+def close(expected: Tensor, actual: Tensor, share: float) -> bool:
+    """Whether the two differ by no more than `share` of the energy, as rounding would."""
+    if expected.shape != actual.shape:
+        return False
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return int((expected != actual).sum()) <= _MOST_FLIPS * expected.numel()
+    if torch.equal(expected, actual):
+        return True
+    finite = expected.isfinite()
+    noise = (expected - actual).where(finite, 0).abs().double().square().sum()
+    signal = expected.where(finite, 0).abs().double().square().sum()
+    limit = share * signal + _NOISE_FLOOR * expected.numel()
+    return torch.equal(finite, actual.isfinite()) and bool(noise <= limit)
 
 
 def _align(traced: Structure, eager: Structure, tensors: list[Tensor]) -> list[Tensor] | None:

@@ -38,7 +38,7 @@ class Samples:
         return other
 
     def _bytes(self) -> int:
-        return sum(x.nbytes for each in self.kept for x in (*each.call.tensors(), *each.outputs))
+        return sum(call.nbytes() + sum(x.nbytes for x in outputs) for call, outputs in self.kept)
 
 
 def output_tensors(result: Any) -> list[Tensor]:

@@ -40,20 +40,27 @@ def as_module(model: Any) -> nn.Module:
 
 
 def private_copy(model: nn.Module) -> nn.Module:
-    """A copy on the CPU in eval mode. Attributes that cannot be copied are shared."""
-    attributes = [value for module in model.modules() for value in vars(module).values()]
-    # The older weight_norm leaves a computed tensor behind, which deepcopy refuses.
-    memo = {id(x): own_copy(x) for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
-    try:
-        private = copy.deepcopy(model, dict(memo))
-    except (TypeError, RuntimeError, copy.Error):
-        own = {id(x): x for x in (*model.modules(), *model.parameters(), *model.buffers())}
-        shared = {id(x): x for x in attributes if not _can_copy(x, own | memo)}
-        private = copy.deepcopy(model, shared | memo)
+    """A copy on the CPU in eval mode."""
+    private = copy_module(model)
     private.cpu().eval()
     for parameter in private.parameters():
         parameter.requires_grad, parameter.grad = False, None
     return private
+
+
+def copy_module(model: nn.Module, share_parameters: bool = False) -> nn.Module:
+    """Attributes that cannot be copied, such as locks and open files, are shared."""
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    # The older weight_norm leaves a computed tensor behind, which deepcopy refuses.
+    memo = {id(x): own_copy(x) for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
+    if share_parameters:
+        memo |= {id(x): x for x in model.parameters()}
+    try:
+        return copy.deepcopy(model, dict(memo))
+    except (TypeError, RuntimeError, copy.Error):
+        own = {id(x): x for x in (*model.modules(), *model.parameters(), *model.buffers())}
+        shared = {id(x): x for x in attributes if not _can_copy(x, own | memo)}
+        return copy.deepcopy(model, shared | memo)
 
 
 @contextmanager
@@ -97,8 +104,8 @@ def refusal(model: nn.Module, call: Call, error: Exception) -> OctavoError:
     arguments = Forward.of(model).by_name(call).items()
     inputs = "; ".join(f"{name} is {describe_value(value)}" for name, value in arguments)
     return OctavoError(
-        f"The float model fails on this batch ({summary(error)}). Here {inputs}. "
-        "Give batches that the model accepts."
+        f"The model fails on this input ({summary(error)}). Here {inputs}. "
+        "Give inputs that the float model accepts."
     )
 
 

@@ -84,7 +84,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def _open(value: Any, objects: bool) -> tuple[str, dict[Any, Any], Any] | None:
     """A container's kind, its children, and a function that makes its class from them."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls in (tuple, list):
         return cls.__name__, dict(enumerate(value)), None
     if cls is dict:
@@ -110,11 +110,11 @@ def _from_keywords(cls: type, items: dict[str, Any]) -> Any:
     return cls(**items)
 
 
-def _from_sequence(cls: type, items: dict[int, Any]) -> Any:
+def _from_sequence(cls: Any, items: dict[int, Any]) -> Any:
     return cls(list(items.values()))
 
 
-def _from_mapping(cls: type, items: dict[Any, Any]) -> Any:
+def _from_mapping(cls: Any, items: dict[Any, Any]) -> Any:
     if not issubclass(cls, dict):
         return cls(items)
     mapping = cls()  # A defaultdict's first argument is not its items.

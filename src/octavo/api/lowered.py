@@ -1,0 +1,67 @@
+"""A reference graph after lowering: one Program, or several with PyTorch ops between them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from octavo.engines.loading import create_engine
+from octavo.graph.capture import CapturedGraph
+from octavo.graph.capture.inputs import flat_inputs, graph_input
+from octavo.graph.capture.module import model_result
+from octavo.graph.decisions import build_report
+from octavo.lowering.context import Unsupported
+from octavo.lowering.lower import lower
+from octavo.lowering.segments import lower_in_segments
+from octavo.program.program import Program
+
+
+class ProgramRunner(nn.Module):
+    """Runs a Program on flat tensors. A copy or a pickle holds the Program, not the engine."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.engine = create_engine(program)
+
+    def forward(self, *tensors: Tensor) -> list[Tensor]:
+        outputs = self.engine.run([tensor.numpy(force=True) for tensor in tensors])
+        return [torch.from_numpy(output) for output in outputs]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProgramRunner, (self.engine.program,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ProgramRunner":
+        return ProgramRunner(self.engine.program)
+
+
+class LoweredGraph(nn.Module):
+    """Is called like the graph that it was lowered from. `obstacles` name its PyTorch ops."""
+
+    runner: ProgramRunner | CapturedGraph
+
+    def __init__(self, reference: CapturedGraph) -> None:
+        super().__init__()
+        self.interface, self.report = reference.interface, build_report(reference)
+        self.obstacles: tuple[str, ...] = ()
+        try:
+            self.runner = ProgramRunner(lower(reference))
+        except Unsupported as failure:
+            self.runner, foreign = lower_in_segments(reference, failure, ProgramRunner)
+            notes = (
+                f"{op} in {path or 'the model itself'} runs in PyTorch: {reason.rstrip('.')}."
+                for path, op, reason in foreign
+            )
+            self.obstacles = tuple(dict.fromkeys(notes))
+        self._dtypes = [getattr(torch, each.dtype) for each in self.interface.inputs]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        runner, signature = self._modules["runner"], self.interface.signature
+        if isinstance(runner, CapturedGraph):
+            with torch.no_grad():
+                outputs = runner.run_apart(flat_inputs(self.interface, args, kwargs))
+            return model_result(signature, outputs)
+        tensors = signature.bind(args, kwargs)
+        for index, dtype in enumerate(self._dtypes):
+            if getattr(tensors[index], "dtype", None) is not dtype:
+                tensors[index] = graph_input(self.interface, index, tensors[index])
+        return model_result(signature, runner.forward(*tensors))  # type: ignore[union-attr]

@@ -1,0 +1,96 @@
+"""The public stages in order, in one call."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from octavo.api.assembly import Assembly, why_not
+from octavo.api.batches import Calibration
+from octavo.api.quantized import QuantizedModel
+from octavo.api.stages import Staged, calibrate, convert, prepare, refine
+from octavo.config.backend import BackendConfig
+from octavo.config.qconfig import QConfig, QConfigMapping
+from octavo.errors import OctavoError
+from octavo.graph.capture.calls import Call, Forward
+from octavo.graph.capture.subject import as_module
+
+# What `refine` is asked for beyond the floor, each time that the lowered model falls short of it.
+_MARGINS_DB = (1.0, 6.0, 40.0)
+
+
+def quantize(
+    model: Any,
+    calibration: Any,
+    *,
+    qconfig: QConfig | QConfigMapping | None = None,
+    backend: str | BackendConfig = "cpu",
+    min_sqnr_db: float | None = None,
+) -> QuantizedModel:
+    """Turn `model` into a fast int8 module that is called like it.
+
+    `calibration` is an iterable of typical batches: tensors, tuples of positional arguments or
+    mappings of keyword arguments. `min_sqnr_db` is a floor for every float output. The model and
+    the batches are left as they are.
+    """
+    if min_sqnr_db is not None and (not isinstance(min_sqnr_db, Real) or math.isnan(min_sqnr_db)):
+        raise OctavoError(f"min_sqnr_db is {min_sqnr_db!r}, but it must be a number or None.")
+    model = as_module(model)
+    with _progress() as progress:
+        task = progress.add_task("Reading batches", total=None)
+        data = Calibration(Forward.of(model), calibration)
+
+        def calibrated() -> Staged:
+            progress.update(task, description="Capturing")
+            first, *others = data.kept
+            prepared = prepare(model, first, qconfig, backend, other_batches=others)
+            progress.update(task, description="Calibrating")
+            calibrate(prepared, progress.track(data.kept, task_id=task))
+            return prepared
+
+        prepared = calibrated()
+        for call in data.rest:
+            if _takes(prepared, call):
+                calibrate(prepared, [call])
+            else:
+                data.kept.append(call)
+                prepared = calibrated()
+
+        progress.remove_task(task)
+        task = progress.add_task("", total=None)
+        floor, margins = min_sqnr_db, list(_MARGINS_DB)
+        while True:
+            progress.update(task, description="Refining")
+            refined = refine(prepared, data.kept, floor)
+            if min_sqnr_db is None:
+                del prepared
+            progress.update(task, description="Compiling")
+            fast = convert(refined)
+            reached = fast.report.sqnr_db
+            if min_sqnr_db is None or reached is None or reached >= min_sqnr_db:
+                return fast
+            if not margins:
+                raise OctavoError(
+                    f"The quantized model reaches {reached:.1f} dB, but min_sqnr_db is "
+                    f"{min_sqnr_db:g}. Lower it, or leave more layers to Octavo in the qconfig."
+                )
+            floor = min_sqnr_db + margins.pop(0)
+
+
+def _takes(prepared: Staged, call: Call) -> bool:
+    if isinstance(prepared, Assembly):
+        return prepared.takes(call)
+    return why_not(prepared, call) is None
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    shown = console.is_terminal
+    with Progress(*columns, console=console, transient=True, disable=not shown) as progress:
+        yield progress

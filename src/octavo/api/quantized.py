@@ -1,0 +1,72 @@
+"""The module that `convert` and `quantize` return."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from octavo.api.assembly import Assembly
+from octavo.api.lowered import LoweredGraph, ProgramRunner
+from octavo.errors import OctavoError
+from octavo.graph.capture.calls import with_signature
+from octavo.program.file import write_program
+from octavo.program.program import Program
+from octavo.report.decisions import Report
+
+
+class QuantizedModel(nn.Module):
+    """Is called like the float model, and gives the same structure and classes back.
+
+    `report` says what was done to each layer. `config` is the float model's, if it had one.
+    """
+
+    device = torch.device("cpu")
+
+    def __init__(self, body: LoweredGraph | Assembly, report: Report, meta: dict[str, Any]) -> None:
+        super().__init__()
+        self.body, self.report = body, report
+        self._metadata = {"report": report.to_data()}
+        self.forward = with_signature(body.forward, meta["forward"])
+        if meta["config"] is not None:
+            self.config = meta["config"]
+        self.eval()
+
+    @property
+    def programs(self) -> list[Program]:
+        """All that runs natively."""
+        return [x.engine.program for x in self.body.modules() if isinstance(x, ProgramRunner)]
+
+    @property
+    def program(self) -> Program | None:
+        """The whole model as `save` writes it, or None if a step is left to PyTorch.
+
+        What is added to its `metadata` is saved too.
+        """
+        if obstacles(self.body):
+            return None
+        (program,) = self.programs
+        return replace(program, metadata=self._metadata)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that `octavo.load` runs without PyTorch."""
+        if (program := self.program) is None:
+            raise OctavoError(
+                "The model cannot be saved, because a saved model runs without PyTorch. "
+                f"{' '.join(obstacles(self.body))} Move that out of the model and quantize again, "
+                "or keep the module with torch.save."
+            )
+        write_program(program, path)
+
+    def __repr__(self) -> str:
+        share = self.report.int8_fraction
+        return f"QuantizedModel({len(self.report.layers)} layers, {share:.0%} int8)"
+
+
+def obstacles(body: LoweredGraph | Assembly) -> tuple[str, ...]:
+    """One sentence for each thing that is left to PyTorch."""
+    if isinstance(body, LoweredGraph):
+        return body.obstacles
+    inner = (sentence for variant in body.variants() for sentence in variant.obstacles)
+    return tuple(dict.fromkeys((*body.layout.obstacles, *inner)))

@@ -1,0 +1,152 @@
+"""The stages that `quantize` runs, for those who want to call them one by one.
+
+Each returns a new module that is called like the float model. It is a `torch.fx.GraphModule`
+wherever one graph covers the model, and otherwise an `Assembly` of several.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from importlib.util import find_spec
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from octavo.api.assembly import Assembly
+from octavo.api.batches import MEMORY_LIMIT, Calibration, read_batch
+from octavo.api.lowered import LoweredGraph
+from octavo.api.quantized import QuantizedModel
+from octavo.api.reporting import final_report
+from octavo.api.splitting import cover
+from octavo.config.backend import BackendConfig
+from octavo.config.built_in import get_backend_config
+from octavo.config.qconfig import QConfig, QConfigMapping, as_mapping
+from octavo.graph.capture import CapturedGraph
+from octavo.graph.capture.calls import Call, Forward
+from octavo.graph.capture.samples import Samples
+from octavo.graph.capture.subject import as_module, plain_inference
+from octavo.graph.insert_observers import observe_in_place
+from octavo.graph.insert_quant_dequant import insert_quant_dequant
+from octavo.graph.requests import check_entries
+from octavo.graph.stage import require_stage, stage_of
+
+Staged: TypeAlias = CapturedGraph | Assembly
+
+
+def prepare(
+    model: Any,
+    example_batch: Any,
+    qconfig: QConfig | QConfigMapping | None = None,
+    backend: str | BackendConfig = "cpu",
+    *,
+    other_batches: Iterable[Any] = (),
+) -> Staged:
+    """Capture `model` and insert observers. Then call the result on calibration batches.
+
+    Python arguments are fixed at the example's values. To let one vary, or to capture both sides
+    of a branch, give batches that show it as `other_batches`.
+    """
+    model, mapping, backend = as_module(model), as_mapping(qconfig), get_backend_config(backend)
+    forward = Forward.of(model)
+    calls = [read_batch(forward, batch) for batch in (example_batch, *other_batches)]
+    with plain_inference():
+        captured = cover(model, calls)
+        check_entries([each.graph for each in _graphs(captured)], mapping)
+        prepared = _each_graph(captured, lambda x: observe_in_place(x, mapping, backend))
+    prepared.meta["samples"] = Samples()
+    return prepared
+
+
+def refine(prepared: Staged, data: Any, min_sqnr_db: float | None = None) -> Staged:
+    """Adjust weights and precisions until the output on `data` is close enough to float."""
+    _require(prepared, "observed")
+    calls = Calibration(Forward(prepared.meta["forward"]), data).kept
+    with plain_inference():
+        if (samples := prepared.meta.get("samples")) and not samples.kept:
+            prepared = copy.deepcopy(prepared)
+            calibrate(prepared, calls)
+        batches = _flat_batches(prepared, calls)
+        refined = _each_graph(prepared, lambda x: _refine_graph(x, batches[x], min_sqnr_db))
+    _close_samples(refined, prepared)
+    return refined
+
+
+def convert_to_reference(prepared: Staged) -> Staged:
+    """Replace the observers with quantize and dequantize nodes. The result runs in PyTorch."""
+    _require(prepared, "observed")
+    with plain_inference():
+        reference = _each_graph(prepared, insert_quant_dequant)
+    _close_samples(reference, prepared)
+    return reference
+
+
+def convert(prepared: Staged) -> QuantizedModel:
+    """Lower a calibrated or a reference graph to integer kernels. No weight or choice changes.
+
+    The report's SQNR is measured on the last batches that `prepared` was called with.
+    """
+    _require(prepared, "observed", "reference")
+    is_observed = any(stage_of(graph) == "observed" for graph in _graphs(prepared))
+    reference = convert_to_reference(prepared) if is_observed else prepared
+    samples = reference.meta.get("samples")
+    with plain_inference():
+        body = _each_graph(reference, LoweredGraph)
+    if isinstance(body, Assembly):
+        body.meta.pop("samples", None)
+    return QuantizedModel(body, final_report(body, samples.kept if samples else ()), reference.meta)
+
+
+def calibrate(prepared: Staged, calls: Iterable[Call]) -> None:
+    for call in calls:
+        with torch.no_grad():
+            prepared(*call.args, **call.kwargs)
+
+
+def _graphs(staged: Staged) -> list[CapturedGraph]:
+    return list(staged.variants()) if isinstance(staged, Assembly) else [staged]
+
+
+def _each_graph(staged: Staged, change: Callable[[CapturedGraph], Any]) -> Any:
+    return staged.map(change) if isinstance(staged, Assembly) else change(staged)
+
+
+def _refine_graph(
+    observed: CapturedGraph, batches: Sequence[list[Tensor]], min_sqnr_db: float | None
+) -> Any:
+    if not batches or not find_spec("octavo.accuracy.refine"):
+        return copy.deepcopy(observed)
+    from octavo.accuracy.refine import refine_graph
+
+    return refine_graph(observed, batches, min_sqnr_db)
+
+
+def _flat_batches(prepared: Staged, calls: list[Call]) -> dict[nn.Module, list[list[Tensor]]]:
+    """The inputs that each graph gets when the model runs `calls`."""
+    if isinstance(prepared, CapturedGraph):
+        return {prepared: [prepared.flatten(call.args, call.kwargs) for call in calls]}
+    batches: dict[nn.Module, list[list[Tensor]]] = defaultdict(list)
+    graphs = _graphs(prepared)
+    room = {x: MEMORY_LIMIT // (1 if prepared.is_whole else len(graphs)) for x in graphs}
+
+    def keep(variant: Any, call: Call) -> Any:
+        if room[variant] > 0:
+            own = call.copy()
+            batches[variant].append(variant.flatten(own.args, own.kwargs))
+            room[variant] -= own.nbytes()
+        return variant(*call.args, **call.kwargs)
+
+    calibrate(prepared.watched(keep), calls)
+    return batches
+
+
+def _close_samples(later: Staged, earlier: Staged) -> None:
+    """From here on, outputs are no longer the float model's."""
+    if later is not earlier and (samples := copy.deepcopy(earlier.meta.get("samples"))):
+        samples.is_open = False
+        later.meta["samples"] = samples
+
+
+def _require(staged: Any, *stages: str) -> None:
+    for graph in _graphs(staged):
+        require_stage(graph, *stages)
