@@ -1,0 +1,1 @@
+"""Calibration samples from files, and the batches that a model makes of them."""

@@ -1,0 +1,12 @@
+"""Libraries that a plain install of Octavo lacks."""
+
+from importlib.util import find_spec
+
+from octavo.errors import OctavoError
+
+
+def require_hub_extra(module: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise OctavoError(
+            f"{purpose} needs {module}, which is not installed. Run: pip install 'octavo[hub]'"
+        )
