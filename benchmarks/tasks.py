@@ -13,8 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
-from transformers import AutoTokenizer
+from PIL import Image
+
+from octavo.interop.calibration.images import (
+    IMAGENET_DEVIATION,
+    IMAGENET_MEAN,
+    normalized_pixels,
+    open_image,
+)
+from octavo.interop.models.hub import load_tokenizer
 
 Batch = dict[str, torch.Tensor]
 
@@ -80,9 +87,7 @@ class TextTask(Task):
 
     @cached_property
     def tokenizer(self) -> Any:
-        tokenizer = AutoTokenizer.from_pretrained(self.repository)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        return tokenizer
+        return load_tokenizer(self.repository)
 
     def full_batch(self, batch_size: int, size: int) -> Batch:
         words = " ".join(self._split.evaluation).split()
@@ -168,11 +173,11 @@ class ImageClassification(Task):
     def __init__(
         self,
         data: Path | None,
-        mean: Sequence[float] = (0.485, 0.456, 0.406),
-        deviation: Sequence[float] = (0.229, 0.224, 0.225),
+        mean: tuple[float, ...] = IMAGENET_MEAN,
+        deviation: tuple[float, ...] = IMAGENET_DEVIATION,
     ) -> None:
         super().__init__(data)
-        self.mean, self.deviation = torch.tensor(mean), torch.tensor(deviation)
+        self.mean, self.deviation = mean, deviation
 
     def full_batch(self, batch_size: int, size: int) -> Batch:
         images = self._split.evaluation
@@ -191,11 +196,10 @@ class ImageClassification(Task):
         return [synthetic_image(seed, self.usual_size) for seed in range(32)]
 
     def _encode(self, samples: Sequence[Path | Image.Image], side: int | None = None) -> Batch:
-        size = (side or self.usual_size,) * 2
-        images = [Image.open(sample) if isinstance(sample, Path) else sample for sample in samples]
-        pixels = torch.tensor(np.stack([ImageOps.fit(im.convert("RGB"), size) for im in images]))
-        normalized = (pixels / 255 - self.mean) / self.deviation
-        return {"pixel_values": normalized.permute(0, 3, 1, 2).contiguous()}
+        side = side or self.usual_size
+        pictures = [open_image(x) if isinstance(x, Path) else x for x in samples]
+        pixels = normalized_pixels(pictures, side, side, self.mean, self.deviation)
+        return {"pixel_values": torch.from_numpy(pixels)}
 
 
 def synthetic_image(seed: int, side: int) -> Image.Image:

@@ -56,7 +56,7 @@ def workload(name: str, data: Path | str | None = None) -> Workload:
             load = _hub("AutoModelForCausalLM", DISTILGPT2, use_cache=False)
             return Workload(name, load, tasks.LanguageModelling(data, DISTILGPT2), "gpt2")
         case "vit":
-            images = tasks.ImageClassification(data, mean=[0.5] * 3, deviation=[0.5] * 3)
+            images = tasks.ImageClassification(data, mean=(0.5,) * 3, deviation=(0.5,) * 3)
             return Workload(name, _hub("AutoModelForImageClassification", VIT), images, "vit")
         case "resnet50":
             return Workload(name, _hub("AutoModelForImageClassification", RESNET50), images)

@@ -1,4 +1,4 @@
-"""The float model as an ONNX file, in the form that the peers' optimizers recognise."""
+"""The float model as an ONNX file, in the form that ONNX Runtime's optimizer recognises."""
 
 import copy
 import warnings
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from benchmarks.cache import Cache
-from benchmarks.workloads import Workload, main_output
+from benchmarks.runtimes.tracing import Positional, free_axes
+from benchmarks.workloads import Workload
 
 MODEL_FILE = "model.onnx"
 
@@ -18,22 +19,6 @@ MODEL_FILE = "model.onnx"
 def exported_model(cache: Cache) -> Path:
     folder = cache.entry("onnx", ("onnx",), lambda to: _export(cache.workload, to / MODEL_FILE))
     return folder / MODEL_FILE
-
-
-def free_axes(workload: Workload) -> dict[int, str]:
-    """The same for every input. With fixed sizes, ONNX Runtime fuses no attention."""
-    if workload.is_text:
-        return {0: "batch", 1: "length"}
-    return {0: "batch", 2: "height", 3: "width"} if workload.has_free_size else {0: "batch"}
-
-
-class _Positional(nn.Module):
-    def __init__(self, model: nn.Module, names: list[str]) -> None:
-        super().__init__()
-        self.model, self.names = model, names
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return main_output(self.model(**dict(zip(self.names, inputs, strict=True))))
 
 
 def _export(workload: Workload, path: Path) -> None:
@@ -44,7 +29,7 @@ def _export(workload: Workload, path: Path) -> None:
     batch = workload.task.calibration(batch_size=2)[0]
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            _Positional(model, list(batch)).eval(),
+            Positional(model, list(batch)).eval(),
             tuple(batch.values()),
             path,
             input_names=list(batch),

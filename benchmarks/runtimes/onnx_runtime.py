@@ -1,5 +1,6 @@
 """ONNX Runtime: fused and dynamically quantized transformers, statically quantized CNNs."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ from onnxruntime import quantization
 
 from benchmarks.machine import int8_saturates
 from benchmarks.runtimes.base import Arrays, Runner, Runtime, Shapes, to_arrays
-from benchmarks.runtimes.onnx_export import MODEL_FILE, exported_model, free_axes
+from benchmarks.runtimes.onnx_export import MODEL_FILE, exported_model
+from benchmarks.runtimes.tracing import free_axes
 
 
 class OnnxRuntime(Runtime):
@@ -50,6 +52,7 @@ class OnnxRuntime(Runtime):
 
     def _quantize(self, folder: Path) -> None:
         source, target = self._float_model(), folder / MODEL_FILE
+        logging.getLogger().setLevel(logging.ERROR)  # It warns of each product that has no weight.
         weights = {"per_channel": True, "reduce_range": int8_saturates()}
         if self.workload.transformer:
             quantization.quantize_dynamic(
