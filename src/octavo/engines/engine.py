@@ -1,4 +1,4 @@
-"""What all engines share: checking a call, and turning a failed check into a message."""
+"""What all engines share: binding a call, and checking its dtypes and shapes."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from octavo.engines.faults import refuse_sizes
 from octavo.errors import OctavoError
-from octavo.program.dims import Sizes, evaluate, symbol_name
+from octavo.program.dims import Sizes, evaluate
+from octavo.program.input_sizes import check_conditions, read_sizes
 from octavo.program.program import Program
 from octavo.program.verify import verify
 
@@ -22,7 +22,6 @@ class Engine(ABC):
     def __init__(self, program: Program) -> None:
         self.program = program
         self._obligations = verify(program)
-        self._conditions = program.interface.conditions + program.conditions
         self._dtypes = [np.dtype(spec.dtype) for spec in program.interface.inputs]
         self._signature = program.interface.signature
         # A half or double model computes in float32, and takes and gives its own dtype.
@@ -68,30 +67,11 @@ class Engine(ABC):
 
     def _sizes(self, shapes: Shapes) -> Sizes:
         """The value of each symbol, after checking that the model takes these shapes."""
-        specs = self.program.interface.inputs
-        sizes: dict[str, int] = {}
-        for spec, shape in zip(specs, shapes, strict=True):
-            if len(shape) != len(spec.shape):
-                raise OctavoError(
-                    f"{spec.name} has shape {shape}, but the model takes {len(spec.shape)} axes: "
-                    f"{spec.shape}. Reshape it."
-                )
-            for dim, size in zip(spec.shape, shape, strict=True):
-                if (name := symbol_name(dim)) is not None:
-                    sizes.setdefault(name, size)
-        for spec, shape in zip(specs, shapes, strict=True):
-            if shape != (wanted := tuple(evaluate(dim, sizes) for dim in spec.shape)):
-                raise OctavoError(
-                    f"{spec.name} has shape {shape}, but the model takes {spec.shape}"
-                    + (f", which here is {wanted}" if wanted != spec.shape else "")
-                    + ". Give it that shape."
-                )
-        for condition in self._conditions:
-            if not condition.holds(sizes):
-                raise refuse_sizes(specs, shapes, condition, sizes)
-        for extent, condition in self._obligations:
-            if not condition.holds(sizes) and evaluate(extent, sizes):
-                raise refuse_sizes(specs, shapes, condition, sizes)
+        sizes = read_sizes(self.program.interface, shapes)
+        check_conditions(self.program.conditions, sizes)
+        check_conditions(
+            (x.condition for x in self._obligations if evaluate(x.extent, sizes)), sizes
+        )
         return sizes
 
     def _to_numpy(self, index: int, value: Any) -> Any:

@@ -1,32 +1,14 @@
-"""Messages for inputs that a model cannot take, traced back to the inputs by name."""
+"""Messages for values that a model cannot take, traced back to the inputs by name."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from octavo.errors import OctavoError
-from octavo.program.dims import Condition, Sizes, evaluate, symbols
+from octavo.program.dims import Sizes, evaluate
 from octavo.program.expr import nodes
-from octavo.program.interface import Input
 from octavo.program.program import Program, input_buffer
 from octavo.program.steps import expressions, reads, writes
-
-
-def refuse_sizes(
-    specs: Sequence[Input], shapes: Sequence[tuple[int, ...]], failed: Condition, sizes: Sizes
-) -> OctavoError:
-    names = symbols(failed.left) | symbols(failed.right)
-    culprits = [
-        f"{spec.name} has shape {shape}"
-        for spec, shape in zip(specs, shapes, strict=True)
-        if any(symbols(dim) & names for dim in spec.shape)
-    ]
-    left, right = evaluate(failed.left, sizes), evaluate(failed.right, sizes)
-    return OctavoError(
-        f"{' and '.join(culprits) or 'The input has a shape'}, which the model cannot take: "
-        f"{failed.source or 'it'} needs {failed.left} {failed.relation} {failed.right}, "
-        f"and these are {left} and {right}. Change the input's size."
-    )
 
 
 def failed_check(

@@ -8,7 +8,7 @@ from octavo.program.dims import Condition, Shape, product
 from octavo.program.interface import Input, Interface
 from octavo.program.program import Buffer, Output, Program, input_buffer
 from octavo.program.signature import Signature
-from octavo.program.steps import Product, Step, reads, writes
+from octavo.program.steps import Product, Recurrence, Step, reads, writes
 from octavo.program.views import View, dense
 
 
@@ -48,7 +48,7 @@ class ProgramBuilder:
             if any(view.buffer in used for view in writes(step)):
                 kept.append(step)
                 used.update(view.buffer for view in reads(step) + writes(step))
-                used.add(step.weight if isinstance(step, Product) else None)
+                used.add(step.weight if isinstance(step, Product | Recurrence) else None)
         signature = Signature.positional([x.name for x in self.specs], len(outputs))
         return Program(
             interface or Interface(self.specs, (), signature),

@@ -6,18 +6,14 @@ facts about shapes are settled when a model is lowered. The rest become `Conditi
 checked once for each new input shape.
 """
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
-
-Dim: TypeAlias = "int | Formula"
-Shape: TypeAlias = "tuple[Dim, ...]"
-Sizes: TypeAlias = Mapping[str, int]
-Atom: TypeAlias = "str | tuple[str, Dim, Dim]"
-Monomial: TypeAlias = "tuple[Atom, ...]"
 
 _MOST_TERMS, _HIGHEST_DEGREE = 256, 12
 
@@ -83,6 +79,13 @@ class Formula:
             for atoms, factor in reversed(self.terms)
         ]
         return " + ".join(products).replace("+ -", "- ")
+
+
+Dim: TypeAlias = int | Formula
+Shape: TypeAlias = tuple[Dim, ...]
+Sizes: TypeAlias = Mapping[str, int]
+Atom: TypeAlias = str | tuple[str, Dim, Dim]
+Monomial: TypeAlias = tuple[Atom, ...]
 
 
 @dataclass(frozen=True)
@@ -174,7 +177,7 @@ def is_nonnegative(dim: Dim) -> bool:
     return all(factor >= 0 and all(map(_atom_nonnegative, atoms)) for atoms, factor in _terms(dim))
 
 
-def exact_quotient(a: Dim, b: Dim) -> "Dim | None":
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """`a / b` if the polynomial `b` divides the polynomial `a`."""
     if b == 0:
         return None

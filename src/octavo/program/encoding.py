@@ -108,7 +108,7 @@ def _record(kind: type, data: Any, tables: dict[type, list[Any]]) -> Any:
 
 @functools.cache
 def _field_readers(kind: type) -> dict[str, _Reader]:
-    hints = typing.get_type_hints(kind, localns=vars(dims))
+    hints = typing.get_type_hints(kind)
     return {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
 
 

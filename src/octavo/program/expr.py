@@ -35,6 +35,7 @@ REDUCTIONS = {
     "peak": Rule(1, ("int32", "int64", "float32")),
     "peak_group": Rule(1, _FLOAT),
 }
+ROW_OPS = {**REDUCTIONS, "running_sum": REDUCTIONS["sum"]}
 CHECKS = {"check_number": Rule(1, _ANY, conditions=1), "check_divisor": Rule(1, _ANY, conditions=1)}
 OPS = {
     **dict.fromkeys(("add", "sub", "mul", "min", "max"), Rule(2, _NUMBER)),
@@ -47,7 +48,7 @@ OPS = {
     "select": Rule(2, _ANY, conditions=1),
     "cast": Rule(1, _ANY, "any"),
     "bitcast": Rule(1, ("int32", "float32"), "any"),
-    **REDUCTIONS,
+    **ROW_OPS,
     **CHECKS,
 }
 
@@ -63,7 +64,7 @@ class Expr:
     const   `number`.
     load    the element of `view`, which has the step's shape.
     gather  the element of `view`, which has one more axis for each argument, its checked index.
-    total   the sum or maximum that a product or a pool has just formed.
+    total   the sum or maximum that the step has just formed; `number` says which, if it has several.
 
     `source` names the module that a gather or a check came from, for its error message.
     """
@@ -121,8 +122,8 @@ def gather(view: View, indices: Sequence[Expr], source: str = "") -> Expr:
     return Expr("gather", view.dtype, tuple(i.to("int64") for i in indices), view, source=source)
 
 
-def total(dtype: str) -> Expr:
-    return Expr("total", dtype)
+def total(dtype: str, number: int = 0) -> Expr:
+    return Expr("total", dtype, number=number)
 
 
 def apply(op: str, *operands: Operand, source: str = "") -> Expr:
@@ -180,12 +181,12 @@ def rewrite(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]
     return [new[root] for root in roots]
 
 
-def varying(roots: Iterable[Expr], rank: int) -> set[Expr]:
-    """The nodes that can change along the last of a step's `rank` axes."""
+def varying(roots: Iterable[Expr], axis: int) -> set[Expr]:
+    """The nodes that can change along `axis`, which reductions take to be theirs."""
     found: set[Expr] = set()
     for node in nodes(roots):
-        moves = node.view is not None and node.view.strides[rank - 1] != 0
+        moves = node.view is not None and node.view.strides[axis] != 0
         inherits = node.op not in REDUCTIONS and any(arg in found for arg in node.args)
-        if moves or inherits or node.op == "total":
+        if moves or inherits or node.op in ("total", "running_sum"):
             found.add(node)
     return found

@@ -103,7 +103,23 @@ class Attention:
     output: View
 
 
-Step: TypeAlias = Loop | Product | Pool | MatMul | Attention
+@dataclass(frozen=True)
+class Recurrence:
+    """Carries states of shape [batch, H] through time. Each store, [time, batch, H], updates one.
+
+    At each time the first state is multiplied by `weight`, a float constant [gates * H, H].
+    The stores' totals are numbered: first that product's gates, then the states as they were.
+    """
+
+    kind: ClassVar[str] = "recurrence"
+    name: str
+    initial: tuple[View, ...]
+    weight: str
+    stores: tuple[Store, ...]
+    backwards: bool = False
+
+
+Step: TypeAlias = Loop | Product | Pool | MatMul | Attention | Recurrence
 
 
 def total_dtype(step: Product | Pool) -> str:
@@ -111,7 +127,7 @@ def total_dtype(step: Product | Pool) -> str:
 
 
 def stores(step: Step) -> tuple[Store, ...]:
-    if isinstance(step, Loop):
+    if isinstance(step, Loop | Recurrence):
         return step.stores
     return (step.store,) if isinstance(step, Product | Pool) else ()
 
@@ -124,6 +140,7 @@ def expressions(step: Step) -> list[Expr]:
 def reads(step: Step) -> list[View]:
     """The views that the step reads, ranges included."""
     operands = [v for name, v in vars(step).items() if isinstance(v, View) and name != "output"]
+    operands += step.initial if isinstance(step, Recurrence) else ()
     return operands + [node.view for node in expressions(step) if node.view is not None]
 
 

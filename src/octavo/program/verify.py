@@ -14,7 +14,7 @@ from octavo.errors import OctavoError
 from octavo.program import dims
 from octavo.program.accumulators import input_reach, sums_fit
 from octavo.program.dims import Condition, Dim, Shape, product
-from octavo.program.expr import OPS, REDUCTIONS, Expr, nodes, varying
+from octavo.program.expr import OPS, ROW_OPS, Expr, nodes, varying
 from octavo.program.program import Program
 from octavo.program.steps import (
     Attention,
@@ -22,6 +22,7 @@ from octavo.program.steps import (
     MatMul,
     Pool,
     Product,
+    Recurrence,
     Step,
     Store,
     reads,
@@ -34,7 +35,12 @@ MOST_ELEMENTS = 2**40
 MOST_AXES = 16
 MOST_NODES = 4096
 _LARGEST_WINDOW_FIELD = 2**30
-_PRODUCT_DTYPES = {("uint8", "int8"), ("int16", "int8"), ("float32", "int8"), ("float32", "float32")}
+_PRODUCT_DTYPES = {
+    ("uint8", "int8"),
+    ("int16", "int8"),
+    ("float32", "int8"),
+    ("float32", "float32"),
+}
 
 
 class Obligation(NamedTuple):
@@ -150,13 +156,14 @@ class _Verifier:
             self.at_least(size, 0)
         self.at_least(self.buffers[view.buffer].size, view.last_index() + 1)
 
-    def check_value(self, store: Store, shape: Shape, total: str | None) -> None:
+    def check_value(self, store: Store, shape: Shape, total: str | None, totals: int = 1) -> None:
         self.need(store.value.dtype == store.view.dtype, "a value is stored as another dtype")
         found = nodes([store.value])
         self.need(len(found) <= MOST_NODES, "an expression is too long")
         for node in found:
             self.need(_is_well_typed(node, shape, total), f"a {node.op!r} node is ill-formed")
-            self.need(total is None or node.op not in REDUCTIONS, "an epilogue reduces")
+            self.need(total is None or node.op not in ROW_OPS, "an epilogue reduces")
+            self.need(node.op != "total" or node.number in range(totals), "there is no such total")
 
     def check_loop(self, step: Loop) -> None:
         self.need(len(step.shape) > 0, "a loop has no axes")
@@ -166,7 +173,7 @@ class _Verifier:
             self.check_value(store, step.shape, None)
             if store.view.shape != step.shape:
                 self.need(store.view.shape == (*step.shape[:-1], 1), "a store has another shape")
-                steady = store.value not in varying([store.value], len(step.shape))
+                steady = store.value not in varying([store.value], len(step.shape) - 1)
                 self.need(steady, "a row's value changes along the row")
 
     def check_window(self, step: Product | Pool, columns: Dim) -> None:
@@ -235,6 +242,22 @@ class _Verifier:
         if (mask := step.mask) is not None:
             self.need(mask.dtype in ("bool", "float32"), "the mask is neither bool nor float")
             self.need(mask.shape == (*batch, queries, keys), "the mask has another shape")
+
+    def check_recurrence(self, step: Recurrence) -> None:
+        weight, shape = (
+            self.program.constants.get(step.weight, np.zeros(0)),
+            step.stores[0].view.shape,
+        )
+        matrix = weight.dtype == np.float32 and weight.ndim == 2 and weight.size > 0
+        self.need(matrix and len(weight) % weight.shape[1] == 0, "the weight is no stack of gates")
+        self.need(len(shape) == 3 and shape[2] == weight.shape[1], "the states have another width")
+        self.need(len(step.initial) == len(step.stores), "a state has no initial value")
+        for start, store in zip(step.initial, step.stores, strict=True):
+            self.check_matrices((start, shape[1], shape[2]), batch=())
+            self.check_matrices((store.view, shape[1], shape[2]), batch=shape[:1])
+            self.check_value(
+                store, shape, "float32", len(weight) // weight.shape[1] + len(step.stores)
+            )
 
 
 def _holds(dtype: str, number: float) -> bool:

@@ -11,10 +11,10 @@ from octavo.engines.faults import failed_check
 from octavo.engines.reference.primitives import PRIMITIVES, cast, float_product, lowest, maximum
 from octavo.program import expr
 from octavo.program.dims import Shape, Sizes, evaluate
-from octavo.program.expr import CHECKS, REDUCTIONS, Expr
+from octavo.program.expr import CHECKS, ROW_OPS, Expr
 from octavo.program.functions import attention_weights
 from octavo.program.program import Program, input_buffer
-from octavo.program.steps import Attention, Loop, MatMul, Pool, Product, total_dtype
+from octavo.program.steps import Attention, Loop, MatMul, Pool, Product, Recurrence, total_dtype
 from octavo.program.verify import extent
 from octavo.program.views import View
 
@@ -61,7 +61,11 @@ class _Run:
         return np.lib.stride_tricks.as_strided(flat, shape, [s * flat.itemsize for s in strides])
 
     def evaluate(
-        self, roots: list[Expr], shape: tuple[int, ...], total: np.ndarray | None = None
+        self,
+        roots: list[Expr],
+        shape: tuple[int, ...],
+        totals: Sequence[np.ndarray] = (),
+        time: slice = slice(None),
     ) -> list[np.ndarray]:
         """Values keep a size of 1 on the axes along which they repeat."""
         values: dict[Expr, np.ndarray] = {}
@@ -70,11 +74,11 @@ class _Run:
         for number, node in enumerate(order):
             args = [values[arg] for arg in node.args]
             if node.view is not None:
-                value = self.read(self.array(node.view), args, number)
+                value = self.read(self.array(node.view)[time], args, number)
             elif node.op == "const":
                 value = np.full((1,) * len(shape), node.number, node.dtype)
             elif node.op == "total":
-                value = np.asarray(total)
+                value = totals[int(node.number)]
             elif node.op in CHECKS:
                 if not args[0].all():
                     raise _CheckFailed(number)
@@ -83,7 +87,7 @@ class _Run:
                 value = cast(args[0], node.dtype)
             elif node.op == "bitcast":
                 value = args[0].view(node.dtype)
-            elif node.op in REDUCTIONS:
+            elif node.op in ROW_OPS:
                 row = np.broadcast_to(args[0], (*args[0].shape[:-1], shape[-1]))
                 value = PRIMITIVES[node.op](row)
             else:
@@ -149,7 +153,7 @@ class _Run:
         self.finish(step, total)
 
     def finish(self, step: Product | Pool, total: np.ndarray) -> None:
-        (value,) = self.evaluate([step.store.value], total.shape, total.astype(total_dtype(step)))
+        (value,) = self.evaluate([step.store.value], total.shape, [total.astype(total_dtype(step))])
         self.array(step.store.view)[...] = value
 
     def matmul(self, step: MatMul) -> None:
@@ -159,5 +163,22 @@ class _Run:
         dots = float_product(self.array(step.query), self.array(step.key).swapaxes(-1, -2))
         mask = None if step.mask is None else expr.load(step.mask)
         roots = attention_weights(expr.total("float32"), step.scale, mask)
-        weights, factor = self.evaluate(list(roots), dots.shape, dots)
+        weights, factor = self.evaluate(list(roots), dots.shape, [dots])
         self.array(step.output)[...] = float_product(weights, self.array(step.value)) * factor
+
+    def recurrence(self, step: Recurrence) -> None:
+        weight = self.constants[step.weight]
+        states = [self.array(view)[None] for view in step.initial]
+        times = range(evaluate(step.stores[0].view.shape[0], self.sizes))
+        for time in reversed(times) if step.backwards else times:
+            gates = np.split(float_product(states[0], weight.T), len(weight) // weight.shape[1], -1)
+            roots, now, shape = (
+                [store.value for store in step.stores],
+                slice(time, time + 1),
+                gates[0].shape,
+            )
+            states = [
+                np.broadcast_to(x, shape) for x in self.evaluate(roots, shape, gates + states, now)
+            ]
+            for store, state in zip(step.stores, states, strict=True):
+                self.array(store.view)[now] = state

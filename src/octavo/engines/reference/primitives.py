@@ -78,6 +78,19 @@ def _peak_group(x: np.ndarray) -> np.ndarray:
     return np.fmax.reduce(groups, axis=-1, keepdims=True, initial=0)
 
 
+def _running_sum(x: np.ndarray) -> np.ndarray:
+    chunks = _chunks(x, LANES, 0)
+    for distance in (1, 2, 4, 8):
+        behind = np.zeros_like(chunks)
+        behind[..., distance:] = chunks[..., :-distance]
+        chunks = chunks + behind
+    carried = np.zeros_like(chunks[..., 0, :1])
+    for index in range(chunks.shape[-2]):
+        chunks[..., index, :] += carried
+        carried = chunks[..., index, -1:]
+    return chunks.reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
+
+
 def _shift(shift: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
     return lambda x, count: shift(x, count & (8 * x.dtype.itemsize - 1))
 
@@ -108,4 +121,5 @@ PRIMITIVES: dict[str, Callable[..., np.ndarray]] = {
     "sum": lambda x: _reduce(x, np.add, 0),
     "peak": lambda x: _reduce(x, maximum, lowest(x.dtype)),
     "peak_group": _peak_group,
+    "running_sum": _running_sum,
 }

@@ -1,0 +1,75 @@
+"""Dot-product steps: all that an instruction set adds to the GEMM driver.
+
+A step adds, to each 32-bit lane of `total`, the dot product of the lane's four bytes of
+activations (the same in every lane) and of weights.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from octavo.engines.cpu.builder import Value
+
+Step: TypeAlias = Callable[[Value, Value, Value], Value]
+
+
+def floats(total: Value, a: Value, w: Value) -> Value:
+    return a.bits_as("float32").intrinsic("fma", w.bits_as("float32"), total)
+
+
+def floats_by_bytes(total: Value, a: Value, w: Value) -> Value:
+    return floats(total, a, w.to("float32"))
+
+
+def portable_bytes(total: Value, a: Value, w: Value) -> Value:
+    for shift in (0, 8, 16, 24):
+        total = total + (a >> shift & 255) * (w << 24 - shift >> 24)
+    return total
+
+
+def portable_words(total: Value, a: Value, w: Value) -> Value:
+    return total + (a << 16 >> 16) * (w << 16 >> 16) + (a >> 16) * (w >> 16)
+
+
+def avx2_add(x: Value, y: Value) -> Value:
+    """An add that LLVM cannot reassociate, which would spill the tile."""
+    mnemonic = {"int16": "vpaddw", "int32": "vpaddd"}[x.dtype]
+    call = f'call {x.type} asm "{mnemonic} $2, $1, $0", "=x,x,x"({x}, {y}) memory(none)'
+    return x.k.emit(call, x.dtype, x.lanes)
+
+
+def avx2_pair_sums(a: Value, w: Value) -> Value:
+    """Sums of two products as int16. They saturate unless the weights keep the pair bound."""
+    return a.k.call(
+        "llvm.x86.avx2.pmadd.ub.sw", [a.bits_as("int8"), w.bits_as("int8")], "int16", 16
+    )
+
+
+def avx2_word_sums(a: Value, w: Value) -> Value:
+    return a.k.call("llvm.x86.avx2.pmadd.wd", [a.bits_as("int16"), w.bits_as("int16")], "int32", 8)
+
+
+def avx2_widen(shorts: Value) -> Value:
+    return avx2_word_sums(shorts, shorts.k.value(1, "int16", 16))
+
+
+def avx2_words(total: Value, a: Value, w: Value) -> Value:
+    return avx2_add(total, avx2_word_sums(a, w))
+
+
+def avx2_bounded_pairs(total: Value, a: Value, w: Value) -> Value:
+    return avx2_add(total, avx2_widen(avx2_pair_sums(a, w)))
+
+
+def avx2_bytes(total: Value, a: Value, w: Value) -> Value:
+    """Exact for any weights: with every other byte zeroed, a pair holds a single product."""
+    return avx2_bounded_pairs(avx2_bounded_pairs(total, a & 0x00FF00FF, w), a & 0xFF00FF00, w)
+
+
+def vnni_bytes(total: Value, a: Value, w: Value) -> Value:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
+    return a.k.call(name, [total, a.bits_as("int8"), w.bits_as("int8")], "int32")
+
+
+def vnni_words(total: Value, a: Value, w: Value) -> Value:
+    name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
+    return a.k.call(name, [total, a.bits_as("int16"), w.bits_as("int16")], "int32")

@@ -1,0 +1,69 @@
+"""The instruction sets that the engine has kernels for, and which of them this CPU runs."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from octavo.engines.cpu import dots
+from octavo.errors import OctavoError
+
+
+@dataclass(frozen=True)
+class Isa:
+    """A tile is six rows by `vectors` vectors of `lanes` 32-bit sums.
+
+    `cpu` is LLVM's name for the target, or "" for the host. `short_sums` says that AVX2's 16-bit
+    kernels exist, and are faster than `bytes` where their bounds hold.
+    """
+
+    name: str
+    cpu: str
+    features: tuple[str, ...]
+    lanes: int
+    vectors: int
+    bytes: dots.Step
+    words: dots.Step
+    short_sums: bool = False
+
+
+_V3 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# From slowest to fastest.
+ISAS = {
+    isa.name: isa
+    for isa in (
+        Isa("portable", "", (), 8, 1, dots.portable_bytes, dots.portable_words),
+        Isa("avx2", "x86-64-v3", _V3, 8, 2, dots.avx2_bytes, dots.avx2_words, short_sums=True),
+        Isa("avxvnni", "x86-64-v3", (*_V3, "avxvnni"), 8, 2, dots.vnni_bytes, dots.vnni_words),
+        Isa(
+            "avx512vnni", "x86-64-v4", (*_V4, "avx512vnni"), 16, 4, dots.vnni_bytes, dots.vnni_words
+        ),
+    )
+}
+
+
+@functools.cache
+def host_features() -> dict[str, bool]:
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot list them on every system.
+        return {}
+
+
+def available_isas() -> list[str]:
+    """The instruction sets that this CPU runs, fastest last."""
+    return [name for name, isa in ISAS.items() if all(map(host_features().get, isa.features))]
+
+
+def choose_isa() -> Isa:
+    available = available_isas()
+    name = os.environ.get("OCTAVO_ISA", "").strip().lower() or available[-1]
+    if name not in available:  # LLVM would abort the process on an instruction that it lacks.
+        cause = "this CPU cannot run it" if name in ISAS else "there is no such instruction set"
+        raise OctavoError(
+            f"OCTAVO_ISA is {name!r}, but {cause}. Unset it, or use one of {', '.join(available)}."
+        )
+    return ISAS[name]

@@ -1,0 +1,70 @@
+"""The kernel of a Loop step: pointwise ops, broadcasts, strided copies, gathers and reductions."""
+
+from collections.abc import Callable
+
+from octavo.engines.cpu.builder import Index
+from octavo.engines.cpu.kernel import Kernel, Split, Workshop, split_evenly
+from octavo.engines.cpu.rows import CHUNK, Row, Target, emit_row, strips, view_strip
+from octavo.program.dims import Dim, ceil_divide, product, typical
+from octavo.program.expr import ROW_OPS
+from octavo.program.steps import Loop, expressions, reads, writes
+
+_SEGMENT = 2048  # Rows without a reduction are cut into pieces of this length, to share them out.
+
+
+def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
+    found = expressions(step)
+    by_rows = any(node.op in ROW_OPS for node in found)
+    by_rows |= any(store.view.shape != step.shape for store in step.stores)
+    k = Kernel("loop_reduce" if by_rows else "loop_map", shop, index)
+    *outer, (inner, length) = _merged_axes(step, by_rows).items()
+    cut = not by_rows and not (isinstance(length, int) and length <= _SEGMENT)
+    sizes = (*(size for _, size in outer), *([ceil_divide(length, _SEGMENT)] if cut else []))
+
+    first = k.task * k.span
+    count = k.minimum(k.span, k.size(product(sizes)) - first)
+    with k.grid(k.sizes(sizes), first, count) as (_, places):
+        point: list[Index] = [0] * len(step.shape)
+        for (axis, _size), place in zip(outer, places, strict=False):
+            point[axis] = place
+        elements = k.size(length)
+        if cut:
+            point[inner] = places[-1] * _SEGMENT
+            elements = k.minimum(_SEGMENT, elements - point[inner])
+        targets = [
+            Target(
+                store.value, view_strip(k, store.view, point, inner), store.view.shape != step.shape
+            )
+            for store in step.stores
+        ]
+        row = Row(inner, elements, length, whole=length % CHUNK == 0)
+        emit_row(k, row, strips(k, [store.value for store in step.stores], point, inner), targets)
+
+    units, work = product(sizes), product(step.shape) * len(found)
+
+    def schedule(size: Callable[[Dim], int], threads: int) -> Split:
+        return split_evenly(size(units), 20 + size(work) // (CHUNK * size(units)), threads)
+
+    k.schedule = schedule
+    return k
+
+
+def _merged_axes(step: Loop, by_rows: bool) -> dict[int, Dim]:
+    """The loops to run, outermost first, as the axis whose stride each steps by, and its length."""
+    last = len(step.shape) - 1
+    views = reads(step) + writes(step)
+    order = [a for a in step.stores[0].view.axis_order() if step.shape[a] != 1]
+    loops: dict[int, Dim] = {}
+    for axis in (a for a in order if not (by_rows and a == last)):
+        size = step.shape[axis]
+        outer = next(reversed(loops), None)
+        if outer is not None and all(v.strides[outer] == v.strides[axis] * size for v in views):
+            size = size * loops.pop(outer)
+        loops[axis] = size
+    if by_rows or not loops:
+        loops[last] = step.shape[last]
+    elif typical(next(reversed(loops.values()))) < CHUNK // 2:
+        # Scattering along a long axis beats mostly empty vectors, as for an image's colours.
+        longest = max(loops, key=lambda axis: typical(loops[axis]))
+        loops[longest] = loops.pop(longest)
+    return loops

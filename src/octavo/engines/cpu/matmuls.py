@@ -1,0 +1,171 @@
+"""Kernels that multiply activations by activations: MatMul and Attention.
+
+A task is a band of rows of one matrix in the batch. A thread packs that matrix's right operand
+into panels once, then takes six rows at a time, so that attention needs memory for six rows of
+scores only.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from octavo.engines.cpu.builder import Index, Value
+from octavo.engines.cpu.kernel import LINE, Kernel, Split, Workshop, round_up
+from octavo.engines.cpu.rows import (
+    CHUNK,
+    Chunk,
+    Row,
+    Strip,
+    Target,
+    emit_row,
+    for_chunks,
+    strips,
+    view_strip,
+)
+from octavo.engines.cpu.tiles import ROWS, Matrix, Tile
+from octavo.program import expr
+from octavo.program.dims import Dim, ceil_divide, product, typical
+from octavo.program.expr import Expr
+from octavo.program.functions import attention_weights
+from octavo.program.steps import Attention, MatMul
+from octavo.program.views import View
+
+_SMALLEST_TASK = 100_000  # Multiply-adds.
+
+
+class _Panels:
+    """A float matrix [*batch, K, N] packed in scratch memory, and room for six rows of results."""
+
+    def __init__(self, k: Kernel, view: View) -> None:
+        self.k, self.view = k, view
+        self.depth, self.columns = view.shape[-2:]
+        self.tile = Tile.covering(k.isa, "floats", typical(self.columns))
+        width = self.tile.columns
+        padded = ceil_divide(self.columns, width) * width
+        self.panel_stride = k.size(4 * width * self.depth)
+        self.packed = k.scratch(4 * padded * self.depth)
+        self.sums_stride = k.size(4 * padded + LINE)
+        self.sums = k.scratch(ROWS * (4 * padded + LINE))
+
+    def pack(self, matrix: Sequence[Value]) -> None:
+        k, width = self.k, self.tile.columns
+
+        def pack_panel(chunk: Chunk) -> None:
+            panel = self.packed + chunk.first // width * self.panel_stride
+            with k.loop(0, k.size(self.depth)) as row:
+                line = chunk.load(view_strip(k, self.view, [*matrix, row], -1))
+                k.store(panel + row * (4 * width), line)
+
+        for_chunks(k, k.size(self.columns), False, pack_panel, width)
+
+    def multiply(self, rows: Value, left: Value, stride: Index, depth: Index, width: Index) -> None:
+        """Fill `sums` from the first `depth` rows and `width` columns of the matrix."""
+        weights, sums = Matrix(self.packed, self.panel_stride), Matrix(self.sums, self.sums_stride)
+        self.tile.multiply(self.k, (rows, 4 * depth, width), Matrix(left, stride), weights, sums)
+
+    def row(self, line: Value) -> Strip:
+        return Strip(self.sums + line * self.sums_stride, "float32")
+
+    def write(
+        self, output: View, point: list[Value], line: Value, value: Expr, sources: dict[Expr, Strip]
+    ) -> None:
+        k = self.k
+        target = view_strip(k, output, point, -1)
+        span = Row(len(point), k.size(self.columns), self.columns)
+        emit_row(k, span, {_TOTAL: self.row(line), **sources}, [Target(value, target)])
+
+
+_TOTAL = expr.total("float32")
+
+
+@contextmanager
+def _tiles(
+    k: Kernel, output: View, operands: Sequence[_Panels]
+) -> Iterator[tuple[list[Value], Value, Value]]:
+    """Split the step into tasks, and visit this task's tiles as (matrix, first row, rows)."""
+    *batch, height, _ = output.shape
+    bands = (k.size(height) + k.span - 1) // k.span
+    *matrix, band = k.unravel(k.task, [*k.sizes(tuple(batch)), bands])
+    with k.when(k.starts_group(bands)):
+        for operand in operands:
+            operand.pack(matrix)
+    stop = k.minimum((band + 1) * k.span, k.size(height))
+    with k.loop(band * k.span, stop, ROWS) as first:
+        yield matrix, first, k.minimum(ROWS, stop - first)
+
+    matrices = product(batch)
+    work_per_row = sum(operand.depth * operand.columns for operand in operands)
+
+    def schedule(size: Callable[[Dim], int], threads: int) -> Split:
+        rows, wanted = size(height), -(-8 * threads // size(matrices)) if threads > 1 else 1
+        span = round_up(max(-(-rows // wanted), _SMALLEST_TASK // size(work_per_row)), ROWS)
+        shared = size(matrices) * rows * size(work_per_row) >= _SMALLEST_TASK
+        return Split(size(matrices) * -(-rows // span), span, shared)
+
+    k.schedule = schedule
+
+
+def matmul_kernel(step: MatMul, shop: Workshop, index: int) -> Kernel:
+    k = Kernel("matmul", shop, index)
+    right = _Panels(k, step.right)
+    with _tiles(k, step.output, [right]) as (matrix, first, rows):
+        left, stride = k.element(step.left, [*matrix, first]), k.size(4 * step.left.strides[-2])
+        right.multiply(rows, left, stride, k.size(right.depth), k.size(right.columns))
+        with k.loop(0, rows) as line:
+            right.write(step.output, [*matrix, first + line], line, _TOTAL, {})
+    return k
+
+
+def attention_kernel(step: Attention, shop: Workshop, index: int) -> Kernel:
+    k = Kernel("attention", shop, index)
+    last = len(step.key.shape) - 1
+    keys = _Panels(k, step.key.permute([*range(last - 1), last, last - 1]))
+    values, factors = _Panels(k, step.value), k.scratch(4 * ROWS)
+    mask = None if step.mask is None else expr.load(step.mask)
+    weights, factor = attention_weights(_TOTAL, step.scale, mask)
+    row_factor = expr.load(View("factors", "float32", (1,), (0,)).expand(step.output.shape))
+
+    with _tiles(k, step.output, [keys, values]) as (matrix, first, rows):
+        count = _keys_in_use(k, step, matrix, first, rows)
+        query, stride = k.element(step.query, [*matrix, first]), k.size(4 * step.query.strides[-2])
+        keys.multiply(rows, query, stride, k.size(keys.depth), count)
+        with k.loop(0, rows) as line:
+            sources = {
+                _TOTAL: keys.row(line),
+                **strips(k, [weights], [*matrix, first + line], last),
+            }
+            place = Strip(factors + 4 * line, "float32")
+            targets = [Target(weights, keys.row(line)), Target(factor, place, once=True)]
+            emit_row(k, Row(last, count, keys.columns), sources, targets)
+        values.multiply(rows, keys.sums, keys.sums_stride, count, k.size(values.columns))
+        with k.loop(0, rows) as line:
+            sources = {row_factor: Strip(factors + 4 * line, "float32", 0)}
+            values.write(step.output, [*matrix, first + line], line, _TOTAL * row_factor, sources)
+    return k
+
+
+def _keys_in_use(
+    k: Kernel, step: Attention, matrix: list[Value], first: Value, rows: Value
+) -> Index:
+    """How many keys these rows can see, rounded up to a chunk.
+
+    Later keys have weight 0, so leaving them out changes no bit. That skips padding, and half of
+    a causal mask.
+    """
+    length, mask = k.size(step.key.shape[-2]), step.mask
+    if mask is None or mask.dtype != "bool" or mask.strides[-1] != 1:
+        return length
+    count = k.variable(length)
+
+    def last_chunk_is_masked() -> Value:
+        # The chunk that ends at `count` overlaps the one before, unless `count` is a multiple.
+        start, seen = count.get() - CHUNK, k.variable(k.value(1, "uint8", CHUNK))
+        with k.when(start > 0):
+            seen.set(0)
+            with k.loop(0, rows) as line:
+                address = k.element(mask, [*matrix, first + line, start])
+                seen.set(seen.get() | k.load(address, "uint8", CHUNK))
+        return ~seen.get().differs(0).any()
+
+    with k.repeat_while(last_chunk_is_masked):
+        count.set((count.get() - 1) & -CHUNK)
+    return count.get()

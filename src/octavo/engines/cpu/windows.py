@@ -1,0 +1,94 @@
+"""Walking a sliding window, and finishing a row of sums: shared by all Product and Pool kernels."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from octavo.engines.cpu.builder import Index, Value
+from octavo.engines.cpu.kernel import Kernel
+from octavo.engines.cpu.rows import Row, Strip, Target, emit_row, strips, view_strip
+from octavo.program.dims import Dim
+from octavo.program.steps import Pool, Product, expressions
+from octavo.program.views import ITEM_SIZES
+
+
+class Position:
+    """The window at one output position."""
+
+    def __init__(self, k: Kernel, step: Product | Pool, point: Sequence[Value]) -> None:
+        self.k, self.view, self.window = k, step.input, step.window
+        self.image = k.element(step.input, point[:1])
+        slides = zip(point[1:], k.sizes(step.window.stride), step.window.padding, strict=True)
+        self.corner = [place * stride - padding for place, stride, padding in slides]
+
+    def is_inside(self) -> Value:
+        """Whether every tap reads the input. Only for windows without a spread."""
+        k, inside = self.k, self.k.value(True, "bool")
+        for axis, corner in enumerate(self.corner):
+            reach = k.size((self.window.kernel[axis] - 1) * self.window.dilation[axis])
+            inside = inside & (corner >= 0) & (corner + reach < k.size(self.view.shape[axis + 1]))
+        return inside
+
+    def for_taps(
+        self,
+        body: Callable[[Index, Value, Value], None],
+        axes: int | None = None,
+        unroll_below: int = 2,
+    ) -> None:
+        """Call `body(number, address, inside)` for each tap of the first `axes` axes, in order."""
+        k, window, item = self.k, self.window, ITEM_SIZES[self.view.dtype]
+
+        def step_in(axis: int, tap: Index) -> tuple[Value, Value]:
+            place = self.corner[axis] + tap * window.dilation[axis]
+            whole, place = (place % window.spread[axis]).equals(0), place // window.spread[axis]
+            inside = whole & place.is_index_below(k.size(self.view.shape[axis + 1]))
+            return place * k.size(self.view.strides[axis + 1] * item), inside
+
+        def walk(axis: int, number: Index, address: Value, inside: Value) -> None:
+            if axis == len(self.corner):
+                body(number, address, inside)
+            elif axes is not None and axis >= axes:
+                walk(axis + 1, number, address + step_in(axis, 0)[0], inside)
+            else:
+                taps = k.size(window.kernel[axis])
+
+                def visit(tap: Index) -> None:
+                    offset, fits = step_in(axis, tap)
+                    walk(axis + 1, number * taps + tap, address + offset, inside & fits)
+
+                k.repeat(taps, visit, unroll_below)
+
+        walk(0, 0, self.image, k.value(True, "bool"))
+
+
+@contextmanager
+def positions(
+    k: Kernel, step: Product | Pool, first: Index, count: Index
+) -> Iterator[tuple[Value, Position]]:
+    """Visit `count` output positions from row `first`."""
+    with k.grid(k.sizes((step.input.shape[0], *step.window.output)), first, count) as (
+        index,
+        point,
+    ):
+        yield index, Position(k, step, point)
+
+
+def filler(k: Kernel, dtype: str, value: float, count: int) -> Value:
+    """The address of a pixel that stands in for those outside the input."""
+    return k.data(("filler", dtype, value, count), lambda: np.full(count, value, dtype))
+
+
+def finish_row(
+    k: Kernel, step: Product | Pool, row: Index, column: Index, span: Row, sums: Value
+) -> None:
+    """Run the epilogue on the sums for `span.count` columns of one output row."""
+    view, value = step.store.view, step.store.value
+    sources = strips(k, [value], [row, column], 1)
+    sources |= {node: Strip(sums, node.dtype) for node in expressions(step) if node.op == "total"}
+    target = view_strip(k, view, [row, column], 1)
+    emit_row(k, span, sources, [Target(value, target)])
+
+
+def output_rows(step: Product | Pool) -> Dim:
+    return step.store.view.shape[0]

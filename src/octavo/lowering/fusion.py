@@ -1,0 +1,57 @@
+"""Moves pointwise loops into the epilogue of the product or pool whose output only they read."""
+
+from collections import Counter
+from dataclasses import replace
+
+from octavo.lowering.values import Lazy
+from octavo.program.dims import product
+from octavo.program.expr import nodes, rewrite
+from octavo.program.steps import Loop, Pool, Product, Step, Store, reads, writes
+from octavo.program.views import View
+
+_LONGEST_EPILOGUE = 600
+
+
+def fuse_epilogues(steps: list[Step], outputs: set[str | None]) -> list[Step]:
+    """The fused step takes the loop's place, where the loop's other operands are ready."""
+    readers = Counter(buffer for step in steps for buffer in {v.buffer for v in reads(step)})
+    writers = Counter(view.buffer for step in steps for view in writes(step))
+    private = {name for name, count in readers.items() if count == writers[name] == 1} - outputs
+    result: dict[int, Step] = {}
+    producers: dict[str | None, tuple[int, Product | Pool]] = {}
+    for index, step in enumerate(steps):
+        if isinstance(step, Loop) and len(step.stores) == 1:
+            candidates = [
+                producers[view.buffer] for view in reads(step) if view.buffer in producers
+            ]
+            for place, producer in sorted(candidates, key=lambda item: -item[0]):
+                if fused := _fuse(producer, step):
+                    step = fused
+                    del result[place]
+                    break
+        result[index] = step
+        if isinstance(step, Product | Pool) and step.store.view.buffer in private:
+            producers[step.store.view.buffer] = index, step
+    return list(result.values())
+
+
+def _fuse(producer: Product | Pool, loop: Loop) -> Product | Pool | None:
+    made, (store,) = producer.store.view, loop.stores
+    value = Lazy(loop.shape, store.value)
+    read, *others = {view for view in value.views if view.buffer == made.buffer}
+    if others or value.is_by_rows or read.shape != loop.shape or store.view.shape != loop.shape:
+        return None
+    if product(read.shape) != product(made.shape):
+        return None
+
+    # Walk the loop in the order in which its operand lies in memory, as rows and columns.
+    def as_matrix(view: View) -> View | None:
+        return view.permute(read.axis_order()).reshape(made.shape)
+
+    moved, target = value.rearranged(as_matrix), as_matrix(store.view)
+    if moved is None or target is None or as_matrix(read) != made:
+        return None
+    (epilogue,) = rewrite([moved.expr], lambda n: producer.store.value if n.view == made else n)
+    if len(nodes([epilogue])) > _LONGEST_EPILOGUE:
+        return None
+    return replace(producer, store=Store(target, epilogue))

@@ -1,0 +1,78 @@
+"""Lower a reference graph to a Program, node by node. All shapes are inferred here."""
+
+import inspect
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from octavo.lowering import rules as rules  # Importing them fills RULES.
+from octavo.lowering.context import RULES, Context
+from octavo.lowering.fusion import fuse_epilogues
+from octavo.lowering.values import Dequantized, DequantizedRows, Lazy
+from octavo.program.dims import product
+from octavo.program.program import Program
+from octavo.program.views import View
+
+_LONGEST_EXPRESSION = 400
+
+
+def lower(reference: GraphModule) -> Program:
+    """Raises `Unsupported` for the first node that has no native step."""
+    interface = reference.meta["interface"]
+    context = Context(interface.inputs)
+    inputs = iter(context.inputs)
+    values: dict[Node, Any] = {}
+    outputs: list[View] = []
+    for node in reference.graph.nodes:
+        context.node = node
+        args, kwargs = map_arg((node.args, dict(node.kwargs)), values.__getitem__)
+        if node.op == "placeholder":
+            values[node] = Lazy.of(next(inputs))
+        elif node.op == "get_attr":
+            values[node] = _array(context, operator.attrgetter(str(node.target))(reference))
+        elif node.op == "output":
+            for value in args[0]:
+                outputs.append(_as_output(context, context.lazy(value), outputs))
+        else:
+            values[node] = _share(context, _apply_rule(context, args, kwargs))
+    context.steps = fuse_epilogues(context.steps, {view.buffer for view in outputs})
+    return context.finish(outputs, interface)
+
+
+def _array(context: Context, tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().to(getattr(torch, context.dtype(tensor.dtype))).numpy()
+
+
+def _apply_rule(context: Context, args: Any, kwargs: Any) -> Any:
+    target = context.node.target
+    rule = RULES.get(target) or RULES.get(getattr(target, "overloadpacket", None))
+    if rule is None:
+        raise context.unsupported(f"there is no step for {getattr(target, '__name__', target)}")
+    try:
+        inspect.signature(rule).bind(context, *args, **kwargs)
+    except TypeError as error:
+        raise context.unsupported(f"there is no step for this form of {target}") from error
+    return rule(context, *args, **kwargs)
+
+
+def _share(context: Context, value: Any) -> Any:
+    """Store a value that several ops read, so that it is computed once."""
+    if not isinstance(value, Lazy) or isinstance(value, Dequantized | DequantizedRows):
+        return value
+    readers = [
+        user for user in context.node.users if user.target is not torch.ops.aten.sym_size.int
+    ]
+    shared = len(readers) > 1 and not context.is_cheap(value)
+    return context.settled(value) if shared or len(value.nodes) > _LONGEST_EXPRESSION else value
+
+
+def _as_output(context: Context, value: Lazy, earlier: list[View]) -> View:
+    view = value.stored
+    if view is None or any(view.buffer == other.buffer for other in earlier):
+        return context.copy(value)
+    buffer = context.temporaries.get(str(view.buffer))
+    whole = buffer is not None and buffer.size == product(view.shape) and view.offset == 0
+    return view if whole and view.is_contiguous() else context.copy(value)

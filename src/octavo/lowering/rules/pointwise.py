@@ -1,0 +1,319 @@
+"""Elementwise ops, each a line that builds an expression."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from octavo.lowering.context import Context, lowers
+from octavo.lowering.values import Lazy, Scaled
+from octavo.program import functions as f
+from octavo.program.dims import is_nonnegative
+from octavo.program.expr import Expr, apply, const, fma, load, maximum, minimum, select
+from octavo.program.views import positions
+
+_KINDS = "bif"  # Bool, integer and float, by rising rank.
+
+
+def common_dtype(c: Context, *operands: Any) -> str:
+    """PyTorch's promotion: a 0-d tensor or a number counts only if it is of a higher kind."""
+
+    def priority(x: Any) -> int:
+        return 1 + bool(x.shape) if hasattr(x, "shape") else 0
+
+    def kind(x: Any) -> int:
+        return _KINDS.index(np.dtype(c.lazy(x).dtype).kind.replace("u", "i"))
+
+    top = max((kind(x), priority(x)) for x in operands)
+    return np.result_type(
+        *(c.lazy(x).dtype for x in operands if (kind(x), priority(x)) == top)
+    ).name
+
+
+def _promoted(c: Context, function: Callable[..., Expr], *operands: Any, dtype: str = "") -> Lazy:
+    dtype = dtype or common_dtype(c, *operands)
+    return c.combine(lambda *xs: function(*(_as(x, dtype) for x in xs)), *operands)
+
+
+def _as(x: Expr, dtype: str) -> Expr:
+    return const(x.number, dtype) if x.op == "const" and x.dtype != "float32" else x.to(dtype)
+
+
+def _arithmetic(c: Context, function: Callable[..., Expr], *operands: Any) -> Lazy:
+    """Bools are computed with as integers."""
+    dtype = common_dtype(c, *operands)
+    wide = "uint8" if dtype == "bool" else dtype
+    return _promoted(c, function, *operands, dtype=wide).map(lambda x: x.to(dtype))
+
+
+def _either_nan(choose: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    return lambda a, b: (
+        select(f.is_nan(a), a, choose(a, b)) if a.dtype == "float32" else choose(a, b)
+    )
+
+
+def _whole(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    return lambda x: function(x) if x.dtype == "float32" else x
+
+
+def _hardsigmoid(x: Expr) -> Expr:
+    return f.clamp(fma(x, 1 / 6, 0.5), 0.0, 1.0)
+
+
+def _asinh(x: Expr) -> Expr:
+    size = abs(x)
+    near = f.log1p(size + size * size / (1.0 + f.sqrt(fma(size, size, 1.0))))
+    return f.with_sign_of(x, select(size > 1e9, f.log(size) + math.log(2), near))
+
+
+def _atan2(y: Expr, x: Expr) -> Expr:
+    angle = select(y.equals(0.0) & x.equals(x), 0.0, f.atan(abs(y) / abs(x)))
+    return f.with_sign_of(y, select(x.bits_as("int32") < 0, math.pi - angle, angle))
+
+
+_FLOAT_FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "exp": f.exp,
+    "exp2": lambda x: f.exp(x * math.log(2)),
+    "expm1": f.expm1,
+    "log": f.log,
+    "log2": lambda x: f.log(x) * (1 / math.log(2)),
+    "log10": lambda x: f.log(x) * (1 / math.log(10)),
+    "log1p": f.log1p,
+    "sqrt": f.sqrt,
+    "rsqrt": lambda x: 1.0 / f.sqrt(x),
+    "reciprocal": lambda x: 1.0 / x,
+    "sin": f.sin,
+    "cos": f.cos,
+    "tan": lambda x: f.sin(x) / f.cos(x),
+    "atan": f.atan,
+    "atan2": _atan2,
+    "asin": lambda x: f.atan(x / f.sqrt((1.0 - x) * (1.0 + x))),
+    "acos": lambda x: 2.0 * f.atan(f.sqrt((1.0 - x) / (1.0 + x))),
+    "sinh": lambda x: 0.5 * (f.expm1(x) - f.expm1(-x)),
+    "cosh": lambda x: 0.5 * (f.exp(x) + f.exp(-x)),
+    "tanh": f.tanh,
+    "asinh": _asinh,
+    "acosh": lambda x: f.log(x + f.sqrt(x - 1.0) * f.sqrt(x + 1.0)),
+    "atanh": lambda x: 0.5 * (f.log1p(x) - f.log1p(-x)),
+    "erf": f.erf,
+    "sigmoid": f.sigmoid,
+    "silu": lambda x: x / (1.0 + f.exp(-x)),
+    "mish": lambda x: x * f.tanh(f.softplus(x)),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: x * _hardsigmoid(x),
+    "isnan": f.is_nan,
+    "isinf": lambda x: abs(x).equals(f.INF),
+}
+_ARITHMETIC: dict[str, Callable[..., Expr]] = {
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "abs": lambda x: x if x.dtype == "uint8" else abs(x),
+    "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    "maximum": _either_nan(maximum),
+    "minimum": _either_nan(minimum),
+    "floor": _whole(f.floor),
+    "ceil": _whole(lambda x: -f.floor(-x)),
+    "trunc": _whole(f.trunc),
+    "round": _whole(lambda x: apply("round", x)),
+}
+_BITWISE: dict[str, Callable[..., Expr]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+}
+
+
+def _at_most(a: Expr, b: Expr) -> Expr:
+    """Masks often test that a position is not negative, which need not be left to run time."""
+    view = b.view if a.op == "const" and a.number <= 0 else None
+    if view and view.buffer is None and all(map(is_nonnegative, (view.offset, *view.strides))):
+        return const(True, "bool")
+    return a <= b
+
+
+_COMPARISONS: dict[str, Callable[..., Expr]] = {
+    "lt": operator.lt,
+    "gt": operator.gt,
+    "le": _at_most,
+    "ge": lambda a, b: _at_most(b, a),
+    "eq": Expr.equals,
+    "ne": lambda a, b: ~a.equals(b),
+}
+
+
+def _compare(c: Context, function: Callable[..., Expr], a: Any, b: Any) -> Lazy:
+    return _promoted(
+        c, function, a, b, dtype="float32" if common_dtype(c, a, b) == "float32" else "int64"
+    )
+
+
+def _register(
+    name: str, how: Callable[..., Lazy], function: Callable[..., Expr], **options: str
+) -> None:
+    lowers(name)(lambda c, *operands: how(c, function, *operands, **options))
+
+
+for _name, _function in _FLOAT_FUNCTIONS.items():
+    _register(_name, _promoted, _function, dtype="float32")
+for _name, _function in _ARITHMETIC.items():
+    _register(_name, _arithmetic, _function)
+for _name, _function in _BITWISE.items():
+    _register(f"bitwise_{_name}", _promoted, _function)
+    _register(f"logical_{_name}", _promoted, _function, dtype="bool")
+for _name, _function in _COMPARISONS.items():
+    _register(_name, _compare, _function)
+
+
+@lowers("add")
+def add(c: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
+    if type(b) is int and b == 0 and c.lazy(a).dtype != "bool":
+        return c.lazy(a)
+    result = _arithmetic(c, operator.add, a, scaled_by(c, b, alpha))
+    if alpha == 1 and all(_is_plain_sum(x) and x.shape == result.shape for x in (a, b)):
+        return Scaled(result.shape, result.expr, a.terms + b.terms)
+    return result
+
+
+def _is_plain_sum(x: Any) -> bool:
+    return isinstance(x, Scaled) and (x.low, x.high) == (-math.inf, math.inf)
+
+
+def scaled_by(c: Context, x: Any, alpha: Any) -> Any:
+    return x if alpha == 1 else _arithmetic(c, operator.mul, x, alpha)
+
+
+@lowers("sub")
+def sub(c: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
+    return _arithmetic(c, operator.sub, a, scaled_by(c, b, alpha))
+
+
+def _quotient(c: Context, a: Expr, b: Expr, mode: str) -> Expr:
+    if a.dtype == "float32":
+        # A quotient that was rounded up to a whole number leaves a remainder of the wrong sign.
+        quotient = (f.floor if mode == "floor" else f.trunc)(a / b)
+        rest, sign = fma(-quotient, b, a), b if mode == "floor" else a
+        step = 1.0 if mode == "floor" else f.with_sign_of(quotient, const(1.0))
+        return select(rest * f.with_sign_of(sign, const(1.0)) < 0.0, quotient - step, quotient)
+    x, y = a.to("int64"), b.to("int64")
+    floored = x // apply("check_divisor", ~y.equals(0), y, source=c.name)
+    if mode == "trunc":
+        floored = floored + ((floored < 0) & ~(floored * y).equals(x)).to("int64")
+    return floored.to(a.dtype)
+
+
+@lowers("div")
+def div(c: Context, a: Any, b: Any, rounding_mode: str | None = None) -> Lazy:
+    if rounding_mode is None:
+        return _promoted(c, operator.truediv, a, b, dtype="float32")
+    return _arithmetic(c, lambda x, y: _quotient(c, x, y, rounding_mode), a, b)
+
+
+def _register_remainder(name: str, mode: str) -> None:
+    @lowers(name)
+    def rule(c: Context, a: Any, b: Any) -> Lazy:
+        def rest(x: Expr, y: Expr) -> Expr:
+            quotient = _quotient(c, x, y, mode)
+            return fma(-quotient, y, x) if x.dtype == "float32" else x - quotient * y
+
+        return _arithmetic(c, rest, a, b)
+
+
+_register_remainder("remainder", "floor")
+_register_remainder("fmod", "trunc")
+
+
+@lowers("pow")
+def power(c: Context, base: Any, exponent: Any) -> Lazy:
+    def by_products(x: Expr, _: Expr) -> Expr:
+        factors = [x] * int(abs(exponent)) + ([f.sqrt(x)] if exponent % 1 else [])
+        whole = functools.reduce(operator.mul, factors) if factors else const(1, x.dtype)
+        return 1.0 / whole if exponent < 0 else whole
+
+    if isinstance(exponent, int | float) and abs(exponent) <= 8 and exponent % 0.5 == 0:
+        return _arithmetic(c, by_products, base, exponent)
+    if common_dtype(c, base, exponent) != "float32":
+        raise c.unsupported("there is no step for integer powers")
+    return _promoted(c, f.power, base, exponent)
+
+
+@lowers("clamp")
+def clamp(c: Context, x: Any, low: Any = None, high: Any = None) -> Lazy:
+    result = x
+    for limit, choose in ((low, maximum), (high, minimum)):
+        if limit is not None:
+            result = _arithmetic(c, choose, limit, result)
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    if _is_plain_sum(x) and all(isinstance(limit, int | float) for limit in (low, high)):
+        return Scaled(result.shape, result.expr, x.terms, min(low, high), high)
+    return result
+
+
+@lowers("relu")
+def relu(c: Context, x: Any) -> Lazy:
+    return clamp(c, x, 0)
+
+
+@lowers("hardtanh")
+def hardtanh(c: Context, x: Any, low: float = -1, high: float = 1) -> Lazy:
+    return clamp(c, x, low, high)
+
+
+@lowers("gelu")
+def gelu(c: Context, x: Any, approximate: str = "none") -> Lazy:
+    return c.lazy(x).map(f.gelu_tanh if approximate == "tanh" else f.gelu)
+
+
+@lowers("leaky_relu")
+def leaky_relu(c: Context, x: Any, slope: Any = 0.01) -> Lazy:
+    return _promoted(c, lambda x, slope: select(x < 0.0, x * slope, x), x, slope)
+
+
+@lowers("prelu")
+def prelu(c: Context, x: Any, slopes: Any) -> Lazy:
+    rank = len(x.shape)
+    return leaky_relu(c, x, c.reshape(slopes, (math.prod(slopes.shape), *[1] * (rank - 2))[:rank]))
+
+
+@lowers("elu")
+def elu(c: Context, x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Lazy:
+    return c.lazy(x).map(lambda x: select(x > 0.0, x, f.expm1(x * input_scale) * alpha) * scale)
+
+
+@lowers("softplus")
+def softplus(c: Context, x: Any, beta: float = 1, threshold: float = 20) -> Lazy:
+    return c.lazy(x).map(lambda x: select(x * beta > threshold, x, f.softplus(x * beta) / beta))
+
+
+@lowers("where")
+def where(c: Context, condition: Any, a: Any, b: Any) -> Lazy:
+    dtype = common_dtype(c, a, b)
+    return c.combine(
+        lambda x, y, test: select(test.to("bool"), _as(x, dtype), _as(y, dtype)), a, b, condition
+    )
+
+
+@lowers("_to_copy")
+def convert(c: Context, x: Any, dtype: torch.dtype | None = None, **_: Any) -> Lazy:
+    return c.lazy(x).map(lambda x: x.to(c.dtype(dtype) if dtype else x.dtype))
+
+
+@lowers("copy")
+def copy(c: Context, target: Any, source: Any, non_blocking: bool = False) -> Lazy:
+    return c.expand(source, target.shape).map(lambda x: x.to(c.lazy(target).dtype))
+
+
+def _register_triangle(name: str, keep: Callable[[Expr, Expr], Expr]) -> None:
+    @lowers(name)
+    def rule(c: Context, x: Any, diagonal: Any = 0) -> Lazy:
+        row, column = (load(positions(x.shape, axis)) for axis in (-2, -1))
+        edge = row + c.number(diagonal, x.shape, "int64")
+        return c.lazy(x).map(lambda x: select(keep(column, edge), x, 0))
+
+
+_register_triangle("tril", operator.le)
+_register_triangle("triu", operator.ge)

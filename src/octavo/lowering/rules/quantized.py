@@ -1,0 +1,169 @@
+"""The quantize and dequantize ops. `docs/arithmetic.md` gives their formulas."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from octavo.graph import ops
+from octavo.lowering.context import Context, lowers
+from octavo.lowering.values import (
+    Dequantized,
+    DequantizedRows,
+    Lazy,
+    Quantized,
+    Scaled,
+    Term,
+    Weight,
+)
+from octavo.program.expr import Expr, apply, const
+from octavo.program.functions import clamp
+from octavo.program.quantization import quantize_rows, require_number, round_to_integers
+
+_CHANNELS_LAST_READERS = ("convolution", "pool")
+
+
+def _storage(dtype: str) -> tuple[str, int]:
+    """The dtype in which integers are held, and what is added to them."""
+    return ("uint8", 128) if dtype == "int8" else (dtype, 0)
+
+
+def _quantized(storage: Lazy, dtype: str, limits: tuple[int, int]) -> Quantized:
+    shift = _storage(dtype)[1]
+    value = (storage.expr ^ shift).to(dtype) if shift else storage.expr
+    return Quantized(storage.shape, value, storage, shift, limits)
+
+
+def _as_quantized(c: Context, x: Any) -> Quantized:
+    if isinstance(x, Quantized):
+        return x
+    x = c.lazy(x)
+    dtype, shift = _storage(x.dtype)
+    storage = x.map(lambda e: e.to(dtype) ^ shift) if shift else x
+    return _quantized(storage, x.dtype, (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max))
+
+
+def with_storage(c: Context, like: Quantized | Dequantized, storage: Lazy) -> Lazy:
+    """A tensor on the same grid as `like`, with other integers."""
+    if isinstance(like, Quantized):
+        return _quantized(storage, like.dtype, like.limits)
+    source = _quantized(storage, like.source.dtype, like.source.limits)
+    return dequantize_per_tensor(c, source, like.scale, like.zero_point - source.shift)
+
+
+def centred(integers: Expr, zero_point: Any) -> Expr:
+    """`float32(integers - zero_point)`, with the difference exact."""
+    if isinstance(zero_point, int) and zero_point == 0:
+        return integers.to("float32")
+    wide = "int64" if integers.dtype in ("int32", "int64") else "int32"
+    offset = zero_point.to(wide) if isinstance(zero_point, Expr) else zero_point
+    return (integers.to(wide) - offset).to("float32")
+
+
+def _round(steps: Expr, zero_point: Any, low: int, high: int, dtype: str) -> Expr:
+    """`steps` rounded, moved by the zero point and clamped to `low..high`, as stored."""
+    dtype, shift = _storage(dtype)
+    point = zero_point if isinstance(zero_point, Expr) else const(zero_point, "int32")
+    if dtype == "int32":  # Floats cannot hold these limits, so the clamp is in integers.
+        whole = apply("round", clamp(steps, -(2.0**33), 2.0**33)).to("int64")
+        return clamp(whole + point.to("int64"), low, high).to(dtype)
+    if isinstance(zero_point, Expr):
+        limits = [(limit - point).to("float32") for limit in (low, high)]
+        return round_to_integers(steps, *limits, point + shift).to(dtype)  # type: ignore[call-arg]
+    return round_to_integers(steps, low - zero_point, high - zero_point, zero_point + shift).to(
+        dtype
+    )
+
+
+def _readers_order(c: Context, x: Lazy) -> tuple[int, ...]:
+    """The memory order that the ops behind this quantize node read without a copy."""
+    targets = [str(op.target) for dequantize in c.node.users for op in dequantize.users]
+    if x.rank > 2 and any(name in target for target in targets for name in _CHANNELS_LAST_READERS):
+        return (0, *range(2, x.rank), 1)
+    return (*range(x.rank),) if any("linear.default" in t for t in targets) else x.memory_order()
+
+
+@lowers(ops.quantize_per_tensor)
+def quantize_per_tensor(
+    c: Context, x: Any, scale: float, zero_point: int, low: int, high: int, dtype: torch.dtype
+) -> Quantized:
+    x, name, step = c.lazy(x), c.dtype(dtype), np.float32(scale)
+    if isinstance(x, Dequantized):
+        source = x.source
+        same = (x.scale, x.zero_point - source.shift, source.dtype) == (step, zero_point, name)
+        if same and low <= source.limits[0] and source.limits[1] <= high:
+            return source
+    with np.errstate(all="ignore"):
+        inverse = np.float32(1) / step
+        ratios = (
+            [np.float32(term.scale) / step for term in x.terms] if isinstance(x, Scaled) else []
+        )
+        # With a huge ratio two terms could be infinities of either sign, and their sum NaN.
+        if isinstance(x, Scaled) and all((ratio < 2.0**64).all() for ratio in ratios):
+            parts = [
+                centred(term.integers.expr, term.zero_point) * c.spread(ratio, x.shape).expr
+                for term, ratio in zip(x.terms, ratios, strict=True)
+            ]
+            steps = sum(parts[1:], parts[0])
+            ends = np.rint(np.float32([x.low, x.high]) * inverse).astype(float) + zero_point  # type: ignore
+            floor, ceiling = map(int, np.clip(ends, low, high))
+        else:
+            steps = require_number(x.expr, c.name) * c.spread(inverse, x.shape).expr  # type: ignore
+            floor, ceiling = low, high
+    integers = Lazy(x.shape, _round(steps, zero_point, floor, ceiling, name))
+    return _quantized(Lazy.of(c.store(integers, _readers_order(c, x))), name, (low, high))
+
+
+@lowers(ops.dequantize_per_tensor)
+def dequantize_per_tensor(c: Context, q: Any, scale: float, zero_point: int) -> Lazy | Weight:
+    step = np.array(scale, np.float32)
+    if isinstance(q, np.ndarray):
+        return Weight(q, step, np.array(zero_point))
+    source = _as_quantized(c, q)
+    term = Term(source.storage, zero_point + source.shift, step)
+    value = centred(term.integers.expr, term.zero_point) * c.spread(step, source.shape).expr
+    return Dequantized(source.shape, value, (term,), source=source)
+
+
+def _along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    return values.reshape(-1, *[1] * (rank - 1 - axis % rank))
+
+
+@lowers(ops.quantize_per_channel)
+def quantize_per_channel(
+    c: Context, x: Any, scales: Any, zero_points: Any, axis: int, low: int, high: int, dtype: Any
+) -> Quantized:
+    x, name = c.resize_axis(x, axis, len(scales)), c.dtype(dtype)
+    inverses = c.spread(_along(np.float32(1) / scales, axis, x.rank), x.shape)
+    points = c.spread(_along(zero_points.astype(np.int32), axis, x.rank), x.shape)
+    steps = require_number(x.expr, c.name) * inverses.expr
+    integers = Lazy(x.shape, _round(steps, points.expr, low, high, name))
+    return _quantized(c.settled(integers), name, (low, high))
+
+
+@lowers(ops.dequantize_per_channel)
+def dequantize_per_channel(c: Context, q: Any, scales: Any, zero_points: Any, axis: int) -> Any:
+    scales, points = (_along(values, axis, len(q.shape)) for values in (scales, zero_points))
+    if isinstance(q, np.ndarray):
+        return Weight(q, scales, points)
+    return c.combine(lambda q, scale, point: centred(q, point) * scale, q, scales, points)
+
+
+@lowers(ops.quantize_per_row)
+def quantize_per_row(
+    c: Context, x: Any, quant_max: int, group_norm: float, dtype: torch.dtype
+) -> tuple[Quantized, Lazy]:
+    x, name = c.lazy(x), c.dtype(dtype)
+    if c.reads_totals(x):  # Leave that work to the product's epilogue.
+        x = Lazy.of(c.dense_along(x, -1))
+    held, shift = _storage(name)
+    integers, scale = quantize_rows(x.expr, quant_max, group_norm, shift, c.name)
+    storage, scales = c.temporary(held, x.shape), c.temporary("float32", (*x.shape[:-1], 1))
+    c.write((storage, Lazy(x.shape, integers.to(held))), (scales, Lazy(x.shape, scale)))
+    return _quantized(Lazy.of(storage), name, (-quant_max, quant_max)), Lazy.of(scales)
+
+
+@lowers(ops.dequantize_per_row)
+def dequantize_per_row(c: Context, q: Any, scales: Any) -> Lazy:
+    value = c.combine(lambda q, scale: q.to("float32") * scale, q, scales)
+    return DequantizedRows(value.shape, value.expr, _as_quantized(c, q), c.lazy(scales))
