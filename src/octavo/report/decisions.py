@@ -1,0 +1,90 @@
+"""What was done to each layer and why, as plain data."""
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from octavo.errors import OctavoError
+from octavo.report.text import plain_report, rich_report
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One call of a layer, with the ops fused into it. `name` is its module path.
+
+    `multiply_adds` counts those of a Linear or a convolution on the example batch.
+    """
+
+    name: str
+    op: str
+    precision: str
+    reason: str = ""
+    sqnr_db: float | None = None
+    multiply_adds: int = 0
+
+
+@dataclass(frozen=True)
+class Report:
+    layers: tuple[LayerReport, ...] = ()
+    sqnr_db: float | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def int8_fraction(self) -> float:
+        """The share of Linear and convolution multiply-adds done as int8 or int7."""
+        narrow = (layer for layer in self.layers if layer.precision in ("int8", "int7"))
+        total = sum(layer.multiply_adds for layer in self.layers)
+        return sum(layer.multiply_adds for layer in narrow) / total if total else 0.0
+
+    def __str__(self) -> str:
+        return plain_report(self)
+
+    def __rich__(self) -> "RenderableType":
+        return rich_report(self)
+
+    def to_data(self) -> dict[str, Any]:
+        """Strict JSON data, in which an SQNR that is not finite is a string."""
+        return {
+            "layers": [asdict(each) | {"sqnr_db": _stored(each.sqnr_db)} for each in self.layers],
+            "sqnr_db": _stored(self.sqnr_db),
+            "notes": list(self.notes),
+        }
+
+    @classmethod
+    def from_data(cls, data: Any) -> "Report":
+        try:
+            layers = tuple(map(_layer_from, data["layers"]))
+            return cls(layers, _decibels(data["sqnr_db"]), tuple(map(_text, data["notes"])))
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise OctavoError(
+                f"The stored report is damaged ({type(error).__name__}: {error}). "
+                "Quantize and save the model again."
+            ) from error
+
+
+def _layer_from(data: Any) -> LayerReport:
+    name, op, precision, reason = (
+        _text(data[key]) for key in ("name", "op", "precision", "reason")
+    )
+    count = int(data["multiply_adds"])
+    if count < 0:
+        raise ValueError("a negative count of multiply-adds")
+    return LayerReport(name, op, precision, reason, _decibels(data["sqnr_db"]), count)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r} is not text")
+    return value
+
+
+def _stored(decibels: float | None) -> float | str | None:
+    if decibels is None:
+        return None
+    return float(decibels) if abs(decibels) < float("inf") else str(float(decibels))
+
+
+def _decibels(value: Any) -> float | None:
+    return None if value is None else float(value)
