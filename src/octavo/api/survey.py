@@ -27,7 +27,7 @@ def agrees_with_float(assembly: Assembly, calls: Sequence[Call]) -> bool:
     model = copy_module(assembly.layout.model, share_parameters=True)
     trial = assembly.map(lambda variant: variant)
     noise = tolerated_noise(parameter.dtype for parameter in model.parameters())
-    for call in calls[:_MOST_CALLS]:
+    for call in calls:
         expected = output_tensors(run_float(model, call))
         try:
             actual = output_tensors(run_float(trial, call))

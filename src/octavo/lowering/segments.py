@@ -63,12 +63,10 @@ def lower_in_segments(
     `runner` makes the module that runs a Program on flat tensors.
     """
     cutter = _Cutter(reference)
-    failure: Unsupported | None = first
-    while failure:
-        if failure.node in cutter.reasons or failure.node.op != "call_function":
+    cutter.blame(first)
+    while failure := cutter.cut():
+        if not cutter.blame(failure):
             raise failure
-        cutter.reasons[failure.node] = failure.reason
-        failure = cutter.cut()
     ops = [
         ForeignOp(node.meta.get("path", ""), _op_name(node), cutter.reasons.get(node, _FOLLOWS))
         for node in cutter.pieces
@@ -90,6 +88,16 @@ class _Cutter:
         self._specs: dict[Node, Input] = {}
         self._lowered: dict[tuple[Node, ...], _Segment] = {}
 
+    def blame(self, failure: Unsupported) -> bool:
+        """Leave the op that failed to PyTorch. Returns whether that is news."""
+        node: Any = failure.node.meta.get("original", failure.node)
+        if node.target is operator.getitem:
+            node = node.args[0]
+        is_news = node.op == "call_function" and node not in self.reasons
+        if is_news:
+            self.reasons[node] = failure.reason
+        return is_news
+
     def cut(self) -> Unsupported | None:
         """Fill `pieces`, or return the failure of the next op that turns out to be foreign."""
         self._foreign = self._find_foreign()
@@ -104,7 +112,6 @@ class _Cutter:
             try:
                 segment = self._lowered.get(nodes) or self._lower(nodes)
             except Unsupported as failure:
-                failure.node = failure.node.meta.get("original", failure.node)
                 return failure
             self._lowered[nodes] = segment
             self.pieces.append(segment)
@@ -148,14 +155,13 @@ class _Cutter:
         foreign: set[Node] = set()
         stranded: set[Node] = set()
         for node in self.reference.graph.nodes:
-            if node.op != "call_function" or node.target is _SIZE:
-                continue
             dtype = node.meta.get("dtype")
             is_odd = dtype is not None and dtype_name(dtype) not in ITEM_SIZES
-            if node in self.reasons or is_odd or stranded.intersection(node.all_input_nodes):
+            is_stuck = node.target is not _SIZE and not stranded.isdisjoint(node.all_input_nodes)
+            if node.op == "call_function" and (node in self.reasons or is_odd or is_stuck):
                 foreign.add(node)
-                if is_odd or not _recorded_dims(node):
-                    stranded.add(node)
+            if is_odd or (node in foreign and not _recorded_dims(node)):
+                stranded.add(node)
         return foreign
 
     def _work(self) -> Iterator[Node]:

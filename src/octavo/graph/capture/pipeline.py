@@ -24,6 +24,7 @@ from octavo.graph.capture.subject import (
     without_cache,
 )
 from octavo.graph.capture.values import dtype_name
+from octavo.graph.capture.whole_sizes import make_sizes_whole
 from octavo.graph.capture.widen import wide_dtype, widen_graph
 from octavo.program import dims
 from octavo.program.interface import Input, Interface
@@ -100,6 +101,7 @@ def _attempt(
         raise NotCapturable("its result changes from call to call, or when it is traced")
     if not outputs:
         raise NotCapturable("it returns no tensor")
+    make_sizes_whole(graph, free.shapes, free.translator)
     record_dims(graph, free.translator)
     widen_graph(graph)
     graph.meta["interface"] = _interface(subject, trace, free, outputs)
