@@ -61,11 +61,10 @@ def _tokenizer(texts: Texts, source: ModelSource) -> Encoder:
             f"{source.name} has no tokenizer to read text with. Name one with --processor, "
             "or give token ids in an .npz file."
         )
-    tokenizer, model = load_tokenizer(source.processor), source.model
-    config = getattr(model, "config", None)
+    tokenizer, config = load_tokenizer(source.processor), getattr(source.model, "config", None)
     positions = getattr(config, "max_position_embeddings", None) or MAX_TOKENS
     length = source.fixed_size(1) or min(MAX_TOKENS, tokenizer.model_max_length, positions)
-    generates = hasattr(model, "can_generate") and model.can_generate()
+    generates = hasattr(source.model, "generate") and getattr(config, "is_encoder_decoder", False)
     start = getattr(config, "decoder_start_token_id", None) if generates else None
 
     def encode(rows: slice) -> dict[str, Any]:

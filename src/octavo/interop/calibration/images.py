@@ -70,8 +70,8 @@ def normalized_pixels(
     """RGB pictures as one float32 array of [batch, 3, height, width]."""
     from PIL import ImageOps
 
-    pixels = np.stack([ImageOps.fit(picture, (width, height)) for picture in pictures])
-    scaled = pixels.astype(np.float32) / 255
+    fitted = [ImageOps.fit(picture, (width, height)) for picture in pictures]
+    scaled = np.array(fitted, np.float32) / 255
     normalized = (scaled - np.array(mean, np.float32)) / np.array(deviation, np.float32)
     return np.ascontiguousarray(normalized.transpose(0, 3, 1, 2))
 

@@ -1,0 +1,29 @@
+"""The `octavo` command. Each subcommand has a file, and imports torch only once it needs it."""
+
+import sys
+
+import typer
+
+from octavo.cli.inspect import inspect
+from octavo.cli.quantize import quantize
+from octavo.cli.terminal import say
+from octavo.errors import OctavoError
+
+app = typer.Typer(
+    help="Turn a PyTorch model into a fast int8 model.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(quantize)
+app.command()(inspect)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="octavo")
+    except OctavoError as error:
+        say(f"Error: {error}")
+        sys.exit(1)
