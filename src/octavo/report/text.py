@@ -61,7 +61,7 @@ def _row(layers: list["LayerReport"]) -> _Row:
     worst = f"{min(measured):.1f}" if measured else ""
     first = layers[0]
     cells = name or "(model)", first.op, str(len(layers)), first.precision, worst, first.reason
-    return _Row(*map(_printable, cells))
+    return _Row(*map(printable, cells))
 
 
 def _remarks(report: "Report", rows: list[_Row]) -> list[str]:
@@ -71,14 +71,14 @@ def _remarks(report: "Report", rows: list[_Row]) -> list[str]:
         if row.reason:
             by_reason[row.precision, row.reason].append(row)
     lines = [f"{_subject(group)}: {reason}" for (_, reason), group in by_reason.items()]
-    counts = Counter(_printable(layer.precision) for layer in report.layers)
+    counts = Counter(printable(layer.precision) for layer in report.layers)
     totals = [
         "Layers: " + (", ".join(f"{n} {precision}" for precision, n in counts.items()) or "none"),
         f"{report.int8_fraction:.1%} of multiply-adds in int8",
     ]
     if report.sqnr_db is not None:
         totals.append(f"Output SQNR {report.sqnr_db:.1f} dB")
-    return [*lines, *map(_printable, report.notes), ". ".join(totals) + "."]
+    return [*lines, *map(printable, report.notes), ". ".join(totals) + "."]
 
 
 def _subject(rows: list[_Row]) -> str:
@@ -90,6 +90,6 @@ def _subject(rows: list[_Row]) -> str:
     return f"{names} {verb}{ending} in {rows[0].precision}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from models and files, and must not steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
