@@ -33,7 +33,7 @@ def test_a_function_is_quantized_and_inspected(run, name):
     assert made.status == 0
     assert_saved_model_matches(float_model("dense"), rows())
     assert run("inspect out.safetensors").out == made.out
-    for fact in (Path(name).name, "32 rows", "input: float32 [input.shape[0], 16]", "int8"):
+    for fact in (Path(name).name, "32 rows", "input: float32 [any, 16]", "int8"):
         assert fact in made.out
 
 
@@ -106,7 +106,7 @@ def test_inspect_prints_stored_text_as_text(run):
     write_program(dataclasses.replace(read_program("out"), metadata=metadata), "out")
     out = run("inspect out").out
     assert "[bold]:smile:[/red]" in out
-    assert r"\x1b[2J; a; b; c; d; e; f; g; ... (11 in all)" in out
+    assert r"\x1b[2J; a; b; c; ... (11 in all)" in out
 
 
 def test_inspect_refuses_other_files(refusal):

@@ -15,7 +15,7 @@ from octavo.program.program import Program
 from octavo.report.decisions import Report
 from octavo.report.text import printable
 
-LABELS_SHOWN = 8
+LABELS_SHOWN = 4
 
 
 def inspect(
@@ -48,7 +48,11 @@ def _overview(program: Program, file: Path) -> Table:
 
 
 def _tensor(name: str, dtype: str, shape: Shape) -> str:
-    return f"{name}: {dtype} {list(shape)}"
+    sizes = (
+        "any" if str(size) == f"{name}.shape[{axis}]" else str(size)
+        for axis, size in enumerate(shape)
+    )
+    return f"{name}: {dtype} [{', '.join(sizes)}]"
 
 
 def _labels(labels: object) -> str:

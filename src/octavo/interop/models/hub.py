@@ -68,5 +68,7 @@ def _loading(what: str, way_out: str) -> Iterator[Any]:
     transformers.logging.disable_progress_bar()
     try:
         yield transformers
+    except ImportError as error:
+        raise OctavoError(f"Cannot load {what}. {' '.join(str(error).split())}") from error
     except Exception as error:  # Its loaders raise errors of many kinds, from several libraries.
         raise OctavoError(f"Cannot load {what}: {summary(error)}. {way_out}") from error
