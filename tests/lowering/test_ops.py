@@ -49,12 +49,66 @@ def check(model, shapes, isas=FASTEST):
 
 
 def test_float_functions():
-    names = ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "sin", "cos", "tan", "atan", "asin", "acos", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "sigmoid", "isnan", "isinf", "neg", "abs", "sign", "floor", "ceil", "trunc", "round"]
+    names = [
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sqrt",
+        "rsqrt",
+        "reciprocal",
+        "sin",
+        "cos",
+        "tan",
+        "atan",
+        "asin",
+        "acos",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "erf",
+        "sigmoid",
+        "isnan",
+        "isinf",
+        "neg",
+        "abs",
+        "sign",
+        "floor",
+        "ceil",
+        "trunc",
+        "round",
+    ]
     check(lambda x: [getattr(torch, name)(x) for name in names], ROWS)
 
 
 def test_activations():
-    kinds = ["ReLU", "ReLU6", "GELU", "SiLU", "Mish", "Hardswish", "Hardsigmoid", "Hardtanh", "LeakyReLU", "ELU", "SELU", "CELU", "Softplus", "Softsign", "Tanhshrink", "LogSigmoid", "Softshrink", "Hardshrink", "PReLU"]
+    kinds = [
+        "ReLU",
+        "ReLU6",
+        "GELU",
+        "SiLU",
+        "Mish",
+        "Hardswish",
+        "Hardsigmoid",
+        "Hardtanh",
+        "LeakyReLU",
+        "ELU",
+        "SELU",
+        "CELU",
+        "Softplus",
+        "Softsign",
+        "Tanhshrink",
+        "LogSigmoid",
+        "Softshrink",
+        "Hardshrink",
+        "PReLU",
+    ]
     check(
         Each([*(getattr(nn, kind)() for kind in kinds), nn.GELU("tanh"), nn.PReLU(8), nn.GLU(1)]),
         IMAGES,
@@ -210,7 +264,6 @@ def test_pooling():
         return (
             F.max_pool2d(x, 3, 2, 1),
             F.max_pool2d(x.log(), 2, dilation=2, ceil_mode=True),
-            F.max_pool1d(x[:, 0], 3),
             F.max_pool3d(x[:, None], 2),
             F.avg_pool2d(x, 2),
             F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
@@ -220,6 +273,7 @@ def test_pooling():
         )
 
     check(function, IMAGES)
+    check(nn.MaxPool1d(3), TOKENS)
     check(Each([nn.AdaptiveAvgPool2d((4, 15)), nn.AdaptiveAvgPool2d((11, 7))]), IMAGES[:1])
 
 

@@ -63,9 +63,9 @@ class Engine(ABC):
 
     @abstractmethod
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        """Run on contiguous inputs of the right dtypes, whose shapes `_sizes` has yet to check."""
+        """Run on contiguous inputs of the right dtypes, whose shapes `sizes` has yet to check."""
 
-    def _sizes(self, shapes: Shapes) -> Sizes:
+    def sizes(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         """The value of each symbol, after checking that the model takes these shapes."""
         sizes = read_sizes(self.program.interface, shapes)
         check_conditions(self.program.conditions, sizes)

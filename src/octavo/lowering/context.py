@@ -148,7 +148,7 @@ class Context(ProgramBuilder):
         x = self.lazy(x)
         axis %= x.rank
         order = [*(other for other in range(x.rank) if other != axis), axis]
-        view = self.store(x, order)
+        view = self.store(x, x.memory_order() if x.memory_order()[-1] == axis else order)
         adjacent = view.strides[axis] == 1 or view.shape[axis] == 1
         return view if adjacent else self.copy(Lazy.of(view), order)
 

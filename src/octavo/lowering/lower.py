@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 from octavo.lowering import rules as rules  # Importing them fills RULES.
 from octavo.lowering.context import RULES, Context
 from octavo.lowering.fusion import fuse_epilogues
+from octavo.lowering.live_rows import mark_live_rows
 from octavo.lowering.values import Dequantized, DequantizedRows, Lazy
 from octavo.program.dims import product
 from octavo.program.program import Program
@@ -39,7 +40,7 @@ def lower(reference: GraphModule) -> Program:
         else:
             values[node] = _share(context, _apply_rule(context, args, kwargs))
     context.steps = fuse_epilogues(context.steps, {view.buffer for view in outputs})
-    return context.finish(outputs, interface)
+    return mark_live_rows(context.finish(outputs, interface))
 
 
 def _array(context: Context, tensor: torch.Tensor) -> np.ndarray:

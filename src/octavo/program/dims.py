@@ -156,6 +156,12 @@ def product(dims: Iterable[Dim]) -> Dim:
     return total
 
 
+def fixed(dim: Dim) -> int:
+    """A size that the verifier has shown not to depend on the input."""
+    assert isinstance(dim, int)
+    return dim
+
+
 def ceil_divide(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 

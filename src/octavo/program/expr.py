@@ -64,7 +64,7 @@ class Expr:
     const   `number`.
     load    the element of `view`, which has the step's shape.
     gather  the element of `view`, which has one more axis for each argument, its checked index.
-    total   the sum or maximum that the step has just formed; `number` says which, if it has several.
+    total   the sum or maximum that the step has just formed, the `number`th of several.
 
     `source` names the module that a gather or a check came from, for its error message.
     """

@@ -1,4 +1,8 @@
-"""The kinds of step in a Program. `docs/arithmetic.md` defines what each one computes."""
+"""The kinds of step in a Program. `docs/arithmetic.md` defines what each one computes.
+
+A step's `live` marks the rows that the model's outputs depend on. It is a licence, not an order:
+elsewhere an engine may compute as usual, or else store zeros (a Loop) or nothing (other steps).
+"""
 
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, TypeAlias
@@ -36,12 +40,14 @@ class Loop:
     """Evaluate expressions at every point of `shape`. Reductions run along the last axis.
 
     A store whose last axis is 1, where the loop's is not, takes one value a row.
+    `live` is bools of the loop's shape, the same along each row.
     """
 
     kind: ClassVar[str] = "loop"
     name: str
     shape: Shape
     stores: tuple[Store, ...]
+    live: View | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,8 @@ class Product:
 
     `input` is [batch, *spatial, channels] and `weight` names a constant of shape
     [N, *kernel, channels / groups]. The store is [M, N], with a row for each output position,
-    and finds the sum of `(input - zero_point) * weight` in its `total`.
+    and finds the sum of `(input - zero_point) * weight` in its `total`. A Linear's `live` is int32
+    [M], and counts the live rows up to and including each one.
     """
 
     kind: ClassVar[str] = "product"
@@ -61,6 +68,7 @@ class Product:
     window: Window = field(default_factory=Window)
     groups: int = 1
     zero_point: int = 0
+    live: View | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,7 @@ class Attention:
     """`softmax(scale * query @ key.T + mask) @ value`, each [*batch, length, width].
 
     The mask is [*batch, queries, keys]: floats to add, or bools that are true where a key counts.
+    `live` is bools, [*batch, queries].
     """
 
     kind: ClassVar[str] = "attention"
@@ -101,6 +110,7 @@ class Attention:
     mask: View | None
     scale: float
     output: View
+    live: View | None = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +134,13 @@ Step: TypeAlias = Loop | Product | Pool | MatMul | Attention | Recurrence
 
 def total_dtype(step: Product | Pool) -> str:
     return "float32" if step.input.dtype == "float32" else "int32"
+
+
+def padding_mask(step: Attention) -> View | None:
+    """The mask as [*batch, 1, keys], if it is bools that are the same for all queries."""
+    mask = step.mask
+    steady = mask is not None and mask.dtype == "bool" and mask.strides[-2] == 0
+    return mask.narrow(-2, 0, 1) if mask is not None and steady else None
 
 
 def stores(step: Step) -> tuple[Store, ...]:

@@ -165,7 +165,12 @@ class _Verifier:
             self.need(total is None or node.op not in ROW_OPS, "an epilogue reduces")
             self.need(node.op != "total" or node.number in range(totals), "there is no such total")
 
+    def check_live(self, live: View | None, dtype: str, shape: Shape) -> None:
+        fits = live is None or (live.dtype, live.shape) == (dtype, shape)
+        self.need(fits, "the live rows do not fit")
+
     def check_loop(self, step: Loop) -> None:
+        self.check_live(step.live, "bool", step.shape)
         self.need(len(step.shape) > 0, "a loop has no axes")
         self.check_shape(step.shape)
         self.at_least(step.shape[-1], 1)
@@ -196,6 +201,8 @@ class _Verifier:
         weight, dtype = self.program.constants[step.weight], step.input.dtype
         self.need(weight.ndim >= 2 and weight.size > 0, "the weight is no matrix")
         self.check_window(step, len(weight))
+        self.check_live(step.live, "int32", step.store.view.shape[:1])
+        self.need(step.live is None or weight.ndim == 2, "a convolution has live rows")
         self.need((dtype, weight.dtype.name) in _PRODUCT_DTYPES, "no kernel takes these dtypes")
         self.need(step.groups > 0 and len(weight) % step.groups == 0, "the groups are uneven")
         fits = weight.shape[-1] * step.groups == step.input.shape[-1]
@@ -238,6 +245,7 @@ class _Verifier:
             batch=tuple(batch),
         )
         self.need(step.query.has_dense_rows(), "the queries are not dense")
+        self.check_live(step.live, "bool", (*batch, queries))
         self.need(math.isfinite(step.scale), "the scale is not finite")
         if (mask := step.mask) is not None:
             self.need(mask.dtype in ("bool", "float32"), "the mask is neither bool nor float")

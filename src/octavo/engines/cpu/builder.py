@@ -5,6 +5,7 @@ Pointers count in bytes. No fast-math flag is ever set, so floats round exactly 
 """
 
 import math
+import platform
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from octavo.program.views import ITEM_SIZES
 
 Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 _TYPES = {name: f"i{8 * size}" for name, size in ITEM_SIZES.items()}
 _TYPES |= {"bool": "i1", "float32": "float", "ptr": "ptr"}
@@ -262,6 +265,12 @@ class Builder:
     def prefetch(self, address: Value) -> None:
         """Ask for a line in L2. It never faults, wherever `address` points."""
         self.call("llvm.prefetch.p0", [address, *(self.value(x, "int32") for x in (0, 2, 1))])
+
+    def ticks(self) -> Value:
+        """The CPU's steady counter."""
+        return self.call(
+            "llvm.readcyclecounter" if IS_X86 else "llvm.readsteadycounter", [], "int64"
+        )
 
     def copy(self, target: Value, source: Value, size: int) -> None:
         """Copy exactly `size` bytes; the last vector may overlap the one before it."""

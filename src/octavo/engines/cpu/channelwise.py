@@ -5,15 +5,16 @@ from collections.abc import Callable
 import numpy as np
 
 from octavo.engines.cpu.builder import Index, Value
-from octavo.engines.cpu.kernel import Kernel, Split, Workshop, round_up, split_evenly
+from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, round_up, split_evenly
 from octavo.engines.cpu.rows import CHUNK, Chunk, Row, Strip, for_chunks
 from octavo.engines.cpu.windows import filler, finish_row, output_rows, positions
-from octavo.program.dims import Dim, product
+from octavo.program.dims import Dim, fixed, product
 from octavo.program.steps import Pool, Product, total_dtype
 
 _UNROLL_BELOW = 26
 
 _Tap = Callable[[Index], Value]
+_Combine = Callable[[_Tap, Chunk], Value]
 
 
 def pool_kernel(step: Pool, shop: Workshop, index: int) -> Kernel:
@@ -44,55 +45,102 @@ def is_depthwise(step: Product) -> bool:
 
 def depthwise_kernel(step: Product, shop: Workshop, index: int) -> Kernel:
     k = Kernel("depthwise", shop, index)
-    dtype = total_dtype(step)
     weight = shop.constants[step.weight].reshape(step.groups, -1)
-    taps, padded = weight.shape[1], round_up(step.groups, CHUNK)
-    table = k.data(
-        (step.weight, "depthwise", dtype),
-        lambda: np.pad(weight.T.astype(dtype), [(0, 0), (0, padded - step.groups)]),
-    )
+    weight = np.pad(weight, [(0, -step.groups % CHUNK), (0, 0)])
+    weigh = _weigh_floats if step.input.dtype == "float32" else _weigh_integers
+    return _slide(k, step, step.zero_point, weigh(k, step, weight))
+
+
+def _weigh_floats(k: Kernel, step: Product, weight: np.ndarray) -> _Combine:
+    channels, taps = weight.shape
+    table = k.data((step.weight, "depthwise floats"), lambda: weight.T.astype(np.float32))
 
     def combine(tap: _Tap, chunk: Chunk) -> Value:
-        running = k.variable(k.value(0, dtype, CHUNK))
+        running = k.variable(k.value(0, "float32", CHUNK))
 
         def add(number: Index) -> None:
-            x = tap(number).to(dtype)
-            w = k.load(table + 4 * (number * padded + chunk.first), dtype, CHUNK)
-            if dtype == "float32":
-                running.set(x.intrinsic("fma", w, running.get()))
-            else:
-                running.set(running.get() + (x - step.zero_point) * w)
+            w = k.load(table + 4 * (number * channels + chunk.first), "float32", CHUNK)
+            running.set(tap(number).intrinsic("fma", w, running.get()))
 
         k.repeat(taps, add, _UNROLL_BELOW)
         return running.get()
 
-    return _slide(k, step, step.zero_point, combine)
+    return combine
 
 
-def _slide(
-    k: Kernel, step: Product | Pool, outside: float, combine: Callable[[_Tap, Chunk], Value]
-) -> Kernel:
+def _weigh_integers(k: Kernel, step: Product, weight: np.ndarray) -> _Combine:
+    """Two taps share a 32-bit lane, so that one dot-product step takes both."""
+    taps, lanes = weight.shape[1], k.isa.lanes
+    pairs = -(-taps // 2)
+    # x86 interleaves within 128 bits, which leaves two vectors' channels in this order.
+    order = (
+        [*range(4), *range(8, 12), *range(4, 8), *range(12, 16)] if lanes == 8 else [*range(CHUNK)]
+    )
+    parts = [order[start : start + lanes] for start in range(0, CHUNK, lanes)]
+
+    def pack() -> np.ndarray:
+        """For each chunk, the pairs of weights and then the sums' starting values."""
+        words = np.pad(weight.astype(np.int16), [(0, 0), (0, taps % 2)]).view(np.int32)
+        starts = -step.zero_point * weight.sum(1, np.int32, keepdims=True)
+        return np.hstack([words, starts]).reshape(-1, CHUNK, pairs + 1)[:, order].swapaxes(1, 2)
+
+    table = k.data((step.weight, "depthwise", step.zero_point), pack)
+
+    def combine(tap: _Tap, chunk: Chunk) -> Value:
+        def entry(row: Index, part: int) -> Value:
+            place = chunk.first * (pairs + 1) + row * CHUNK + part * lanes
+            return k.load(table + 4 * place, "int32", lanes)
+
+        running = [k.variable(entry(pairs, part)) for part in range(len(parts))]
+
+        def add(pair: Index, last: int = 1) -> None:
+            first, second = tap(2 * pair).to("int16"), tap(2 * pair + last).to("int16")
+            for part, channels in enumerate(parts):
+                both = first.shuffle([c + side for c in channels for side in (0, CHUNK)], second)
+                running[part].set(
+                    k.isa.words(running[part].get(), both.bits_as("int32"), entry(pair, part))
+                )
+
+        k.repeat(taps // 2, add, _UNROLL_BELOW if taps < _UNROLL_BELOW else 2)
+        if taps % 2:
+            add(taps // 2, last=0)
+        return running[0].get().shuffle([*map(order.index, range(CHUNK))], running[-1].get())
+
+    return combine
+
+
+def _slide(k: Kernel, step: Product | Pool, outside: float, combine: _Combine) -> Kernel:
     """At each position, list the taps' addresses, `combine` them chunk by chunk, and finish."""
-    dtype, channels, taps = step.input.dtype, step.input.shape[-1], product(step.window.kernel)
-    assert isinstance(channels, int)
+    dtype, channels, taps = (
+        step.input.dtype,
+        fixed(step.input.shape[-1]),
+        product(step.window.kernel),
+    )
     addresses, sums = k.scratch(8 * taps), k.scratch(4 * round_up(channels, CHUNK))
     blank = filler(k, dtype, outside, channels)
+    few = isinstance(taps, int) and taps < _UNROLL_BELOW
     first = k.task * k.span
     count = k.minimum(k.span, k.size(output_rows(step)) - first)
     with positions(k, step, first, count) as (index, position):
+        in_registers: dict[Index, Value] = {}
 
         def note(number: Index, address: Value, inside: Value) -> None:
-            k.store(addresses + 8 * number, k.select(inside, address, blank))
+            if few:
+                in_registers[number] = k.select(inside, address, blank)
+            else:
+                k.store(addresses + 8 * number, k.select(inside, address, blank))
 
         def reduce(chunk: Chunk) -> None:
             def tap(number: Index) -> Value:
-                return chunk.load(Strip(k.load(addresses + 8 * number, "ptr"), dtype))
+                address = in_registers[number] if few else k.load(addresses + 8 * number, "ptr")
+                return chunk.load(Strip(address, dtype))
 
             k.store(sums + 4 * chunk.first, combine(tap, chunk))
 
-        position.for_taps(note, unroll_below=6)
+        position.for_taps(note, unroll_below=_UNROLL_BELOW if few else 2)
         for_chunks(k, channels, False, reduce)
         finish_row(k, step, first + index, 0, Row(1, channels, channels), sums)
+    k.charge(Phase.GEMM if isinstance(step, Product) else Phase.OTHER)
 
     def schedule(size: Callable[[Dim], int], threads: int) -> Split:
         return split_evenly(size(output_rows(step)), size(taps) * (4 + channels // 8), threads)

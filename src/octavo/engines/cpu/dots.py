@@ -31,9 +31,9 @@ def portable_words(total: Value, a: Value, w: Value) -> Value:
 
 
 def avx2_add(x: Value, y: Value) -> Value:
-    """An add that LLVM cannot reassociate, which would spill the tile."""
+    """An add that LLVM can neither reassociate nor move, either of which would spill the tile."""
     mnemonic = {"int16": "vpaddw", "int32": "vpaddd"}[x.dtype]
-    call = f'call {x.type} asm "{mnemonic} $2, $1, $0", "=x,x,x"({x}, {y}) memory(none)'
+    call = f'call {x.type} asm sideeffect "{mnemonic} $2, $1, $0", "=x,x,x"({x}, {y})'
     return x.k.emit(call, x.dtype, x.lanes)
 
 
@@ -56,13 +56,8 @@ def avx2_words(total: Value, a: Value, w: Value) -> Value:
     return avx2_add(total, avx2_word_sums(a, w))
 
 
-def avx2_bounded_pairs(total: Value, a: Value, w: Value) -> Value:
-    return avx2_add(total, avx2_widen(avx2_pair_sums(a, w)))
-
-
 def avx2_bytes(total: Value, a: Value, w: Value) -> Value:
-    """Exact for any weights: with every other byte zeroed, a pair holds a single product."""
-    return avx2_bounded_pairs(avx2_bounded_pairs(total, a & 0x00FF00FF, w), a & 0xFF00FF00, w)
+    return avx2_add(total, avx2_widen(avx2_pair_sums(a, w)))
 
 
 def vnni_bytes(total: Value, a: Value, w: Value) -> Value:

@@ -40,6 +40,13 @@ def generate(step: Step, shop: Workshop, index: int) -> Kernel:
     return (winograd_kernel if suits_winograd(step, shop) else gemm_kernel)(step, shop, index)
 
 
+@dataclass(frozen=True)
+class KernelFacts:
+    name: str
+    note: str
+    packing_seconds: float
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """Everything about a call that follows from the input sizes.
@@ -57,9 +64,10 @@ class Plan:
 
 
 class Executable:
-    def __init__(self, program: Program, isa: Isa) -> None:
+    def __init__(self, program: Program, isa: Isa, timed: bool = False) -> None:
         self.program = program
-        shop = Workshop(isa, program.constants)
+        shop = Workshop(isa, program.constants, timed)
+        self.kernels: list[KernelFacts] = []
         self.input_places = [
             shop.place(input_buffer(i)) for i in range(len(program.interface.inputs))
         ]
@@ -67,7 +75,12 @@ class Executable:
         self._steps: list[tuple[Dim, Schedule, Dim, int]] = []
         table: list[Dim] = [0] * (len(Entry) * len(program.steps))
         for index, step in enumerate(program.steps):
+            packing = shop.packing_seconds
             kernel = generate(step, shop, index)
+            if timed:
+                self.kernels.append(
+                    KernelFacts(kernel.name, kernel.note, shop.packing_seconds - packing)
+                )
             row = index * len(Entry)
             table[row + Entry.KERNEL] = function_address(kernel.ir(), kernel.name, isa)
             table[row + Entry.ARGUMENTS] = 8 * len(table)

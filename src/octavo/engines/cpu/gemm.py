@@ -5,140 +5,108 @@ thread gathers and measures a band once, and then walks the slabs while the band
 Each six rows are multiplied by the slab and go through the epilogue while their sums are in L1.
 """
 
+import functools
+import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
+from octavo.engines.cpu.bands import FEWEST_ROWS, Band, LiveBand, most_rows
 from octavo.engines.cpu.builder import Value
-from octavo.engines.cpu.kernel import LINE, Kernel, Split, Workshop, round_up
-from octavo.engines.cpu.patches import Patches
+from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.rows import CHUNK, Row
-from octavo.engines.cpu.short_sums import largest_square_norm, measure_groups
-from octavo.engines.cpu.tiles import ROWS, Kind, Matrix, Tile
-from octavo.engines.cpu.windows import finish_row, output_rows
+from octavo.engines.cpu.short_sums import largest_square_norm
+from octavo.engines.cpu.tiles import ROWS, Matrix
+from octavo.engines.cpu.weights import PackedWeights
+from octavo.engines.cpu.windows import finish_row
 from octavo.program.dims import Dim
 from octavo.program.steps import Product
-from octavo.program.views import ITEM_SIZES
 
 _WIDEST_SLAB = 256
 _PITCH = 4 * _WIDEST_SLAB + LINE
 _SLAB_BYTES = 24 << 10
-_BAND_BYTES = 160 << 10
-_FEWEST_ROWS, _MOST_ROWS = 8 * ROWS, 32 * ROWS  # Fewer rows do not pay for reading the weights.
-_SMALLEST_SHARED_WORK = 200_000
-
-_KINDS: dict[tuple[str, str], Kind] = {
-    ("uint8", "int8"): "bytes",
-    ("int16", "int8"): "words",
-    ("float32", "int8"): "floats_by_bytes",
-    ("float32", "float32"): "floats",
-}
-
-
-class _Weights:
-    """A layer's weights as panels, with the tiles that may multiply them and their seeds."""
-
-    def __init__(self, step: Product, shop: Workshop) -> None:
-        weight = shop.constants[step.weight]
-        self.columns = len(weight) // step.groups
-        matrix = weight.reshape(step.groups, self.columns, -1)
-        kind = _KINDS[step.input.dtype, weight.dtype.name]
-        tile = Tile.covering(shop.isa, kind, self.columns, _PITCH)
-        self.tile = replace(tile, seeded=step.zero_point != 0)
-        self.panels = np.ascontiguousarray(
-            tile.pack(matrix.astype(np.int16) if kind == "words" else matrix)
-        )
-        self.depth = 4 * self.panels.shape[-2]
-        self.panel_bytes = self.panels[0, 0].nbytes
-        self.seeds = np.zeros(self.panels[:, :, 0].shape, np.int32)
-        if step.zero_point:
-            sums = matrix.sum(axis=-1, dtype=np.int32)
-            self.seeds.reshape(step.groups, -1)[:, : self.columns] = -step.zero_point * sums
-        self.short_tile = None
-        if kind == "bytes" and shop.isa.short_sums:
-            groups = measure_groups(self.panels)
-            if groups.pairs_fit:
-                self.tile = replace(self.tile, kind="bounded_pairs")
-                self.short_tile = replace(self.tile, kind="short_sums")
-                self.short_limit = groups.activation_limit
-                self.short_seeds = groups.sums * np.int16(-step.zero_point)
+_SMALLEST_SHARED_WORK = 100_000
 
 
 def gemm_kernel(step: Product, shop: Workshop, index: int) -> Kernel:
-    key = (step.weight, step.input.dtype, step.groups, step.zero_point)
-    weights = shop.once(key, lambda: _Weights(step, shop))
-    tile, short_tile, depth, columns = (
-        weights.tile,
-        weights.short_tile,
-        weights.depth,
-        weights.columns,
-    )
-    k = Kernel(f"gemm_{(short_tile or tile).kind}", shop, index)
+    return _Gemm(step, shop, index).k
 
-    unit = int(np.lcm(LINE, tile.columns))
-    slab = _SLAB_BYTES * tile.columns // weights.panel_bytes // unit * unit
-    slab = min(max(unit, slab), _WIDEST_SLAB // unit * unit, round_up(columns, tile.columns))
-    slabs, panels_per_group = -(-columns // slab), weights.panels.shape[1]
-    most_rows = min(max(_BAND_BYTES // depth // ROWS * ROWS, _FEWEST_ROWS), _MOST_ROWS)
-    patches = Patches(k, step, depth, most_rows)
-    sums, verdicts = k.scratch(ROWS * _PITCH), k.scratch(most_rows)
 
-    band, group, slab_index = k.unravel(k.task, [0, step.groups, slabs])
-    first = band * k.span
-    count = k.minimum(k.span, k.size(output_rows(step)) - first)
-    left = patches.start(first, group)
-    with k.when(k.starts_group(slabs)):
-        patches.gather(first, count, group)
-        if short_tile:
-            with k.loop(0, count, ROWS) as row:
-                rows, start = k.minimum(ROWS, count - row), left + row * patches.stride
-                norm = largest_square_norm(k, start, patches.stride, rows, depth, step.zero_point)
-                k.store(verdicts + row, norm <= k.argument(weights.short_limit))
-
-    column = slab_index * slab
-    width = k.minimum(slab, columns - column) if columns % slab else slab
-    panel_index = group * panels_per_group + column // tile.columns
-    panel = k.data((*key, "panels"), lambda: weights.panels) + panel_index * weights.panel_bytes
-
-    def seeds(name: str, table: np.ndarray) -> Value:
-        if not tile.seeded:
-            return panel
-        return k.data((*key, name), lambda: table) + panel_index * table[0, 0].nbytes
-
-    # The next slab is fetched bit by bit, over all the tiles of this one.
-    slab_bytes = slab // tile.columns * weights.panel_bytes
-    with k.loop(0, count, ROWS) as row:
-        function, tile_seeds = tile.address(k), seeds("seeds", weights.seeds)
-        if short_tile:
-            short = k.load(verdicts + row, "bool")
-            function = k.select(short, short_tile.address(k), function)
-            tile_seeds = k.select(short, seeds("short seeds", weights.short_seeds), tile_seeds)
-        rows, tiles = k.minimum(ROWS, count - row), (count + ROWS - 1) // ROWS
-        ahead = tile.prefetch(k, panel + slab_bytes, slab_bytes, depth, width, row // ROWS, tiles)
-        operands = (
-            Matrix(left + row * patches.stride, patches.stride),
-            Matrix(panel, weights.panel_bytes),
+class _Gemm:
+    def __init__(self, step: Product, shop: Workshop, index: int) -> None:
+        self.step, self.key = step, (step.weight, step.input.dtype, step.groups, step.zero_point)
+        self.weights = weights = shop.once(
+            self.key, lambda: PackedWeights(step, shop.constants[step.weight], shop.isa, _PITCH)
         )
-        tile.multiply(
-            k, (rows, depth, width), *operands, Matrix(sums, _PITCH), ahead, tile_seeds, function
+        self.k = k = Kernel(f"gemm_{(weights.short_tile or weights.tile).kind}", shop, index)
+        k.note = weights.note
+        self.panel_bytes, unit = weights.panels[0].nbytes, math.lcm(64, weights.tile.columns)
+        fitting = min(_SLAB_BYTES * weights.tile.columns // self.panel_bytes, _WIDEST_SLAB)
+        self.slab = min(
+            max(unit, fitting // unit * unit), round_up(weights.columns, weights.tile.columns)
         )
+        self.slabs = -(-weights.columns // self.slab)
+        k.schedule = functools.partial(_schedule, step, weights.depth, self.slabs)
+        self.sums = Matrix(k.scratch(ROWS * _PITCH), _PITCH)
+        self.verdicts = k.scratch(most_rows(weights.depth))
+
+        band_index, self.group, slab_index = k.unravel(k.task, [0, step.groups, self.slabs])
+        kind = Band if step.live is None else LiveBand
+        self.band = kind(k, step, weights.dtype, weights.depth, band_index, self.group)
+        with k.when(k.starts_group(self.slabs)):
+            self.band.gather()
+            self.measure_band()
+        k.charge(Phase.PACK)
+        with k.loop(0, self.band.count, ROWS) as row:
+            self.multiply(row, slab_index * self.slab)
+
+    def measure_band(self) -> None:
+        """Note for each tile whether it may use short sums."""
+        k, band, weights = self.k, self.band, self.weights
+        if weights.short_tile:
+            with k.loop(0, band.count, ROWS) as row:
+                rows, left = k.minimum(ROWS, band.count - row), band.matrix.from_row(row)
+                norm = largest_square_norm(k, left, rows, weights.depth, self.step.zero_point)
+                k.store(self.verdicts + row, norm <= k.argument(weights.short_limit))
+
+    def multiply(self, row: Value, column: Value) -> None:
+        k, band, weights, tile = self.k, self.band, self.weights, self.weights.tile
+        columns, rows = weights.columns, k.minimum(ROWS, band.count - row)
+        width = k.minimum(self.slab, columns - column) if columns % self.slab else self.slab
+        panel = self.group * (len(weights.panels) // self.step.groups) + column // tile.columns
+
+        def part(name: str, table: np.ndarray) -> Value:
+            return k.data((*self.key, name), lambda: table) + panel * table[0].nbytes
+
+        panels = part("panels", weights.panels)
+        function, seeds = tile.address(k), part("seeds", weights.seeds) if tile.seeded else None
+        if weights.short_tile:
+            short = k.load(self.verdicts + row, "bool")
+            k.count(Phase.TILES, 1)
+            k.count(Phase.SLOW_TILES, (~short).to("int64"))
+            function = k.select(short, weights.short_tile.address(k), function)
+            if seeds is not None:
+                seeds = k.select(short, part("short seeds", weights.short_seeds), seeds)
+        # The next slab is fetched bit by bit, over all the tiles of this one.
+        size, tiles = self.slab // tile.columns * self.panel_bytes, (band.count + ROWS - 1) // ROWS
+        ahead = tile.prefetch(k, panels + size, size, weights.depth, width, row // ROWS, tiles)
+        operands = band.matrix.from_row(row), Matrix(panels, self.panel_bytes), self.sums
+        tile.multiply(k, (rows, weights.depth, width), *operands, ahead, seeds, function)
+        k.charge(Phase.GEMM)
+        span = Row(1, width, self.slab, whole=columns % CHUNK == self.slab % CHUNK == 0)
         with k.loop(0, rows) as line:
-            span = Row(1, width, slab, whole=columns % CHUNK == slab % CHUNK == 0)
-            place = group * columns + column
-            finish_row(k, step, first + row + line, place, span, sums + line * _PITCH)
+            place = band.output_row(row + line), self.group * columns + column
+            finish_row(k, self.step, *place, span, self.sums.row(line))
+        k.charge(Phase.EPILOGUE)
 
-    rows_in_all, tasks_per_band = output_rows(step), step.groups * slabs
-    work_per_row = step.groups * columns * depth * ITEM_SIZES[step.input.dtype]
 
-    def schedule(size: Callable[[Dim], int], threads: int) -> Split:
-        total = size(rows_in_all)
-        bands = -(-total // most_rows)
-        shared = threads > 1 and total * work_per_row >= _SMALLEST_SHARED_WORK
-        if shared and total >= threads * (_FEWEST_ROWS if tasks_per_band >= threads else ROWS):
-            bands = round_up(bands, threads)
-        span = round_up(-(-total // bands), ROWS)
-        return Split(-(-total // span) * tasks_per_band, span, shared)
-
-    k.schedule = schedule
-    return k
+def _schedule(
+    step: Product, depth: int, slabs: int, size: Callable[[Dim], int], threads: int
+) -> Split:
+    total, columns = map(size, step.store.view.shape)
+    bands, tasks_per_band = -(-total // most_rows(depth)), step.groups * slabs
+    shared = threads > 1 and total * columns * depth >= _SMALLEST_SHARED_WORK
+    if shared and total >= threads * (FEWEST_ROWS if tasks_per_band >= threads else ROWS):
+        bands = round_up(bands, threads)
+    span = round_up(-(-total // bands), ROWS)
+    return Split(-(-total // span) * tasks_per_band, span, shared)

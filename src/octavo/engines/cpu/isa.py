@@ -14,8 +14,8 @@ from octavo.errors import OctavoError
 class Isa:
     """A tile is six rows by `vectors` vectors of `lanes` 32-bit sums.
 
-    `cpu` is LLVM's name for the target, or "" for the host. `short_sums` says that AVX2's 16-bit
-    kernels exist, and are faster than `bytes` where their bounds hold.
+    `cpu` is LLVM's name for the target, or "" for the host. `short_sums` marks AVX2, whose byte
+    kernels are exact only within the bounds of `short_sums.py`.
     """
 
     name: str

@@ -4,8 +4,10 @@ Whatever the Program fixes is built into the code. Sizes that depend on the inpu
 address, are read from a table, so that a new size compiles nothing and equal layers share code.
 """
 
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -20,6 +22,15 @@ NODES_PER_STEP = 1 << 20  # A failed check is reported as `step * NODES_PER_STEP
 FAULT_BUFFER = ("fault",)
 
 T = TypeVar("T")
+
+
+class Phase(IntEnum):
+    """The int64 fields of the line in which a timed kernel counts its thread's ticks.
+
+    `STEP` is the whole step, waiting included. `SLOW_TILES` of `TILES` could not use short sums.
+    """
+
+    CHOOSE, PACK, GEMM, EPILOGUE, OTHER, STEP, SLOW_TILES, TILES = range(8)
 
 
 class Split(NamedTuple):
@@ -42,8 +53,10 @@ class Workshop:
 
     isa: Isa
     constants: dict[str, np.ndarray]
+    timed: bool = False
     places: dict[Hashable, int] = field(default_factory=lambda: {FAULT_BUFFER: 0})
     packed: dict[Hashable, np.ndarray] = field(default_factory=dict)
+    packing_seconds: float = 0
     _memos: dict[Hashable, object] = field(default_factory=dict)
 
     def place(self, buffer: Hashable) -> int:
@@ -52,23 +65,29 @@ class Workshop:
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._memos:
+            started = time.perf_counter()
             self._memos[key] = make()
+            self.packing_seconds += time.perf_counter() - started
         return self._memos[key]  # type: ignore[return-value]
 
 
 class Kernel(Builder):
-    """`void kernel(arguments, places, task, previous, scratch)` runs one task of a step.
+    """`void kernel(arguments, places, task, previous, scratch, clock)` runs one task of a step.
 
     `previous` is the task of this step that the same thread ran last, or -1. What that task left
-    in the thread's scratch memory is still there.
+    in the thread's scratch memory is still there. `note` says why a slower kernel was chosen.
     """
 
     schedule: Schedule
 
     def __init__(self, name: str, shop: Workshop, step_index: int) -> None:
-        super().__init__(name, "ptr", "ptr", "int64", "int64", "ptr")
+        super().__init__(name, "ptr", "ptr", "int64", "int64", "ptr", "ptr")
         self.shop, self.isa, self.step_index = shop, shop.isa, step_index
-        self._table, self._places, self.task, self.previous, self._scratch = self.parameters
+        self._table, self._places, self.task, self.previous, self._scratch, self._clock = (
+            self.parameters
+        )
+        self.note = ""
+        self._last_tick = self.variable(self.ticks()) if shop.timed else None
         self.arguments: list[Dim] = []
         self.scratch_size: Dim = 0
         self._loaded: dict[Hashable, Value] = {}
@@ -98,8 +117,7 @@ class Kernel(Builder):
 
     def data(self, key: tuple[Hashable, ...], make: Callable[[], np.ndarray]) -> Value:
         """The address of an array made at load, such as packed weights. `key` identifies it."""
-        if key not in self.shop.packed:
-            self.shop.packed[key] = make()
+        self.shop.packed[key] = self.shop.once(key, make)
         return self.address(key)
 
     def element(self, view: View, point: Sequence[Index] = ()) -> Value:
@@ -124,6 +142,19 @@ class Kernel(Builder):
         return (self.previous // tasks_per_group).differs(self.task // tasks_per_group) | (
             self.previous < 0
         )
+
+    def charge(self, phase: Phase) -> None:
+        """When timing, count the time since the last charge as `phase`. Otherwise, no code."""
+        if self._last_tick is not None:
+            now = self.ticks()
+            self.count(phase, now - self._last_tick.get())
+            self._last_tick.set(now)
+
+    def count(self, phase: Phase, amount: Index) -> None:
+        if self.shop.timed:
+            self.store(
+                self._clock + 8 * phase, self.load(self._clock + 8 * phase, "int64") + amount
+            )
 
     def report(self, failed: Value, node_index: int) -> None:
         """Record a failed check. The earliest one wins, however the threads are timed."""

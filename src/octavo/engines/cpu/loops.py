@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from octavo.engines.cpu.builder import Index
-from octavo.engines.cpu.kernel import Kernel, Split, Workshop, split_evenly
+from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, split_evenly
 from octavo.engines.cpu.rows import CHUNK, Row, Target, emit_row, strips, view_strip
 from octavo.program.dims import Dim, ceil_divide, product, typical
-from octavo.program.expr import ROW_OPS
+from octavo.program.expr import ROW_OPS, const
 from octavo.program.steps import Loop, expressions, reads, writes
 
 _SEGMENT = 2048  # Rows without a reduction are cut into pieces of this length, to share them out.
@@ -17,10 +17,11 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
     by_rows = any(node.op in ROW_OPS for node in found)
     by_rows |= any(store.view.shape != step.shape for store in step.stores)
     k = Kernel("loop_reduce" if by_rows else "loop_map", shop, index)
-    *outer, (inner, length) = _merged_axes(step, by_rows).items()
+    *outer, (inner, length) = _merged_axes(step, by_rows or step.live is not None).items()
     cut = not by_rows and not (isinstance(length, int) and length <= _SEGMENT)
     sizes = (*(size for _, size in outer), *([ceil_divide(length, _SEGMENT)] if cut else []))
 
+    quantizes = any(node.op == "check_number" for node in found)
     first = k.task * k.span
     count = k.minimum(k.span, k.size(product(sizes)) - first)
     with k.grid(k.sizes(sizes), first, count) as (_, places):
@@ -32,13 +33,20 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
             point[inner] = places[-1] * _SEGMENT
             elements = k.minimum(_SEGMENT, elements - point[inner])
         targets = [
-            Target(
-                store.value, view_strip(k, store.view, point, inner), store.view.shape != step.shape
-            )
-            for store in step.stores
+            Target(x.value, view_strip(k, x.view, point, inner), x.view.shape != step.shape)
+            for x in step.stores
         ]
         row = Row(inner, elements, length, whole=length % CHUNK == 0)
-        emit_row(k, row, strips(k, [store.value for store in step.stores], point, inner), targets)
+        live = k.value(True, "bool")
+        if step.live is not None:
+            live = k.load(k.element(step.live, point), "bool")
+            with k.when(~live):
+                emit_row(k, row, {}, [x._replace(value=const(0, x.value.dtype)) for x in targets])
+        with k.when(live):
+            sources = strips(k, [store.value for store in step.stores], point, inner)
+            phases = (Phase.CHOOSE, Phase.PACK) if quantizes and by_rows else None
+            emit_row(k, row, sources, targets, phases)
+    k.charge(Phase.PACK if quantizes else Phase.OTHER)
 
     units, work = product(sizes), product(step.shape) * len(found)
 

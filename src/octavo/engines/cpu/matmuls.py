@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from octavo.engines.cpu.builder import Index, Value
-from octavo.engines.cpu.kernel import LINE, Kernel, Split, Workshop, round_up
+from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.rows import (
     CHUNK,
     Chunk,
@@ -26,17 +26,20 @@ from octavo.program import expr
 from octavo.program.dims import Dim, ceil_divide, product, typical
 from octavo.program.expr import Expr
 from octavo.program.functions import attention_weights
-from octavo.program.steps import Attention, MatMul
+from octavo.program.steps import Attention, MatMul, padding_mask
 from octavo.program.views import View
 
 _SMALLEST_TASK = 100_000  # Multiply-adds.
 
 
 class _Panels:
-    """A float matrix [*batch, K, N] packed in scratch memory, and room for six rows of results."""
+    """A float matrix [*batch, K, N] packed in scratch memory, and room for six rows of results.
 
-    def __init__(self, k: Kernel, view: View) -> None:
-        self.k, self.view = k, view
+    Where `counts` is false the matrix may hold anything, and is packed as 0.
+    """
+
+    def __init__(self, k: Kernel, view: View, counts: View | None = None) -> None:
+        self.k, self.view, self.counts = k, view, counts
         self.depth, self.columns = view.shape[-2:]
         self.tile = Tile.covering(k.isa, "floats", typical(self.columns))
         width = self.tile.columns
@@ -53,6 +56,12 @@ class _Panels:
             panel = self.packed + chunk.first // width * self.panel_stride
             with k.loop(0, k.size(self.depth)) as row:
                 line = chunk.load(view_strip(k, self.view, [*matrix, row], -1))
+                if self.counts is not None:
+                    flags = view_strip(k, self.counts, [*matrix, row], -1)
+                    steady = self.counts.strides[-1] == 0
+                    line = k.select(
+                        k.load(flags.start, "bool") if steady else chunk.load(flags), line, 0
+                    )
                 k.store(panel + row * (4 * width), line)
 
         for_chunks(k, k.size(self.columns), False, pack_panel, width)
@@ -61,6 +70,7 @@ class _Panels:
         """Fill `sums` from the first `depth` rows and `width` columns of the matrix."""
         weights, sums = Matrix(self.packed, self.panel_stride), Matrix(self.sums, self.sums_stride)
         self.tile.multiply(self.k, (rows, 4 * depth, width), Matrix(left, stride), weights, sums)
+        self.k.charge(Phase.GEMM)
 
     def row(self, line: Value) -> Strip:
         return Strip(self.sums + line * self.sums_stride, "float32")
@@ -79,7 +89,7 @@ _TOTAL = expr.total("float32")
 
 @contextmanager
 def _tiles(
-    k: Kernel, output: View, operands: Sequence[_Panels]
+    k: Kernel, output: View, operands: Sequence[_Panels], live: View | None = None
 ) -> Iterator[tuple[list[Value], Value, Value]]:
     """Split the step into tasks, and visit this task's tiles as (matrix, first row, rows)."""
     *batch, height, _ = output.shape
@@ -88,9 +98,24 @@ def _tiles(
     with k.when(k.starts_group(bands)):
         for operand in operands:
             operand.pack(matrix)
+    k.charge(Phase.PACK)
     stop = k.minimum((band + 1) * k.span, k.size(height))
-    with k.loop(band * k.span, stop, ROWS) as first:
-        yield matrix, first, k.minimum(ROWS, stop - first)
+    start, end = k.variable(band * k.span), k.variable(stop)
+    if live is not None:  # Padding is at either end, so trimming the band finds it.
+
+        def is_dead(row: Value) -> Value:
+            flag = k.load(
+                k.element(live, [*matrix, k.maximum(0, k.minimum(row, stop - 1))]), "bool"
+            )
+            return (start.get() < end.get()) & ~flag
+
+        with k.repeat_while(lambda: is_dead(start.get())):
+            start.set(start.get() + 1)
+        with k.repeat_while(lambda: is_dead(end.get() - 1)):
+            end.set(end.get() - 1)
+    with k.loop(start.get(), end.get(), ROWS) as first:
+        yield matrix, first, k.minimum(ROWS, end.get() - first)
+        k.charge(Phase.EPILOGUE)
 
     matrices = product(batch)
     work_per_row = sum(operand.depth * operand.columns for operand in operands)
@@ -118,13 +143,19 @@ def matmul_kernel(step: MatMul, shop: Workshop, index: int) -> Kernel:
 def attention_kernel(step: Attention, shop: Workshop, index: int) -> Kernel:
     k = Kernel("attention", shop, index)
     last = len(step.key.shape) - 1
-    keys = _Panels(k, step.key.permute([*range(last - 1), last, last - 1]))
-    values, factors = _Panels(k, step.value), k.scratch(4 * ROWS)
+    transposed = [*range(last - 1), last, last - 1]
+    key, seen = step.key.permute(transposed), padding_mask(step)
+    if seen is None:
+        keys, values = _Panels(k, key), _Panels(k, step.value)
+    else:
+        keys = _Panels(k, key, seen.expand(key.shape))
+        values = _Panels(k, step.value, seen.permute(transposed).expand(step.value.shape))
+    factors = k.scratch(4 * ROWS)
     mask = None if step.mask is None else expr.load(step.mask)
     weights, factor = attention_weights(_TOTAL, step.scale, mask)
     row_factor = expr.load(View("factors", "float32", (1,), (0,)).expand(step.output.shape))
 
-    with _tiles(k, step.output, [keys, values]) as (matrix, first, rows):
+    with _tiles(k, step.output, [keys, values], step.live) as (matrix, first, rows):
         count = _keys_in_use(k, step, matrix, first, rows)
         query, stride = k.element(step.query, [*matrix, first]), k.size(4 * step.query.strides[-2])
         keys.multiply(rows, query, stride, k.size(keys.depth), count)
@@ -136,6 +167,7 @@ def attention_kernel(step: Attention, shop: Workshop, index: int) -> Kernel:
             place = Strip(factors + 4 * line, "float32")
             targets = [Target(weights, keys.row(line)), Target(factor, place, once=True)]
             emit_row(k, Row(last, count, keys.columns), sources, targets)
+        k.charge(Phase.EPILOGUE)
         values.multiply(rows, keys.sums, keys.sums_stride, count, k.size(values.columns))
         with k.loop(0, rows) as line:
             sources = {row_factor: Strip(factors + 4 * line, "float32", 0)}

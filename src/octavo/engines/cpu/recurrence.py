@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from octavo.engines.cpu.kernel import Kernel, Split, Workshop, round_up
+from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.rows import Row, Strip, Target, copy_row, emit_row, strips, view_strip
 from octavo.engines.cpu.tiles import ROWS, Matrix, Tile
 from octavo.program.dims import Dim
@@ -35,6 +35,7 @@ def recurrence_kernel(step: Recurrence, shop: Workshop, index: int) -> Kernel:
             Matrix(panels, 4 * width * tile.columns),
         )
         tile.multiply(k, (rows, 4 * width, columns), hidden, weights, Matrix(memory, pitch))
+        k.charge(Phase.GEMM)
         with k.loop(0, rows) as row:
             point = [k.size(length) - 1 - count if step.backwards else count, first + row]
             line = memory + row * pitch
@@ -47,6 +48,7 @@ def recurrence_kernel(step: Recurrence, shop: Workshop, index: int) -> Kernel:
                 targets.append(Target(store.value, view_strip(k, store.view, point, 2)))
                 targets.append(Target(store.value, Strip(line + slot(number), "float32")))
             emit_row(k, Row(2, width, width), sources, targets)
+        k.charge(Phase.EPILOGUE)
 
     def schedule(size: Callable[[Dim], int], threads: int) -> Split:
         span = min(ROWS, -(-size(batch) // threads))

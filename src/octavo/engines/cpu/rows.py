@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo.engines.cpu.builder import Index, Value, Variable
-from octavo.engines.cpu.kernel import Kernel
+from octavo.engines.cpu.kernel import Kernel, Phase
 from octavo.program.dims import Dim
 from octavo.program.expr import CHECKS, REDUCTIONS, Expr, nodes, varying
 from octavo.program.views import ITEM_SIZES, View
@@ -47,9 +47,18 @@ class Target(NamedTuple):
     once: bool = False  # One value for the row.
 
 
-def emit_row(k: Kernel, row: Row, sources: Mapping[Expr, Strip], targets: Sequence[Target]) -> None:
-    """`sources` places each load, gather and total at the start of the row."""
-    _RowWriter(k, row, sources, targets).write()
+def emit_row(
+    k: Kernel,
+    row: Row,
+    sources: Mapping[Expr, Strip],
+    targets: Sequence[Target],
+    phases: tuple[Phase, Phase] | None = None,
+) -> None:
+    """`sources` places each load, gather and total at the start of the row.
+
+    `phases` are charged with the passes that reduce, and with the pass that stores.
+    """
+    _RowWriter(k, row, sources, targets).write(phases)
 
 
 def view_strip(k: Kernel, view: View, point: Sequence[Index], axis: int) -> Strip:
@@ -125,7 +134,7 @@ class _RowWriter:
             if node.op == "running_sum"
         }
 
-    def write(self) -> None:
+    def write(self, phases: tuple[Phase, Phase] | None) -> None:
         last = max(self.levels.values())
         reductions = [
             [node for node in self.numbers if node.op in REDUCTIONS and self.levels[node] == level]
@@ -142,6 +151,8 @@ class _RowWriter:
                     self.scalars[node] = self.compute(node, self.scalars, None)
             if roots[level]:
                 self.write_pass(work, group, stored if level == last else [])
+            if phases and level >= last - 1:
+                self.k.charge(phases[level == last])
         for target in self.targets:
             if target.once:
                 self.k.store(target.strip.start, self.scalars[target.value])

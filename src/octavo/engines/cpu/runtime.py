@@ -8,21 +8,23 @@ between tasks holds nobody up, and any number of threads gives the same result.
 
 import ctypes
 import functools
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
-from octavo.engines.cpu.builder import Builder, Index, Value, Variable
+from octavo.engines.cpu.builder import IS_X86, Builder, Index, Value, Variable
 from octavo.engines.cpu.compiler import function_address
 from octavo.engines.cpu.isa import ISAS
-from octavo.engines.cpu.kernel import LINE
+from octavo.engines.cpu.kernel import LINE, Phase
 
 
 class Job(IntEnum):
-    """The int64 fields of one call. The table starts with a row of `Entry` for each step."""
+    """The int64 fields of one call. The table starts with a row of `Entry` for each step.
 
-    TABLE, STEPS, PLACES, THREADS, COUNTERS, SCRATCH, SCRATCH_STRIDE, FAULT = range(8)
+    `CLOCKS` is 0, or else has a line of `Phase` counters for each thread and step.
+    """
+
+    TABLE, STEPS, PLACES, THREADS, COUNTERS, SCRATCH, SCRATCH_STRIDE, CLOCKS, FAULT = range(9)
 
 
 class Entry(IntEnum):
@@ -38,7 +40,6 @@ class Board(IntEnum):
 
 
 _SPINS, _YIELDS = 1000, 3000
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 @functools.cache
@@ -50,7 +51,7 @@ def lead() -> Callable[[int, int], None]:
     with k.loop(0, _field(job, Job.STEPS) * (_field(job, Job.THREADS) + 1)) as line:
         k.store(counters + line * LINE, k.value(0))
     k.store(job + 8 * Job.FAULT, k.value(-1))
-    pooled = k.emit(f"icmp ne {board}, null", "bool")
+    pooled = _is_set(board)
     with k.when(pooled):
         k.store(board + 8 * Board.JOB, job)
         _add(board + 8 * Board.EPOCH, 1)
@@ -93,6 +94,10 @@ def _work(k: Builder, job: Value, thread: Value) -> None:
         arguments, shared = table + _field(entry, Entry.ARGUMENTS), _field(entry, Entry.SHARED)
         done = _field(job, Job.COUNTERS, "ptr") + step * (threads + 1) * LINE
         ranges = k.select(shared.equals(0), 1, k.minimum(threads, tasks))
+        clocks = _field(job, Job.CLOCKS, "ptr")
+        clock, timed = clocks + (thread * _field(job, Job.STEPS) + step) * LINE, _is_set(clocks)
+        with k.when(timed):
+            k.store(clock + 8 * Phase.STEP, k.ticks())
         previous, finished = k.variable(-1), k.variable(0)
         with k.loop(0, k.select(thread < ranges, ranges, 0)) as turn:
             owner = (thread + turn) % ranges
@@ -104,18 +109,20 @@ def _work(k: Builder, job: Value, thread: Value) -> None:
                 return task.get() < stop
 
             with k.repeat_while(claim):
-                k.call(kernel, [arguments, places, task.get(), previous.get(), scratch])
+                k.call(kernel, [arguments, places, task.get(), previous.get(), scratch, clock])
                 previous.set(task.get())
                 finished.set(finished.get() + 1)
         with k.when(finished.get() > 0):
             _add(done, finished.get())
         _wait_for(k, done, tasks)
+        with k.when(timed):
+            k.store(clock + 8 * Phase.STEP, k.ticks() - _field(clock, Phase.STEP))
 
 
 @contextmanager
 def _default_float_mode(k: Builder) -> Iterator[None]:
     """Round to nearest and keep denormals, whatever mode the caller has set."""
-    if not _X86:
+    if not IS_X86:
         saved = k.call("llvm.get.fpmode.i64", [], "int64")
         k.call("llvm.reset.fpmode", [])
         yield
@@ -139,7 +146,7 @@ def _wait_for(k: Builder, address: Value, wanted: Index) -> None:
 def _rest(k: Builder, waited: Variable) -> None:
     """Spin, then yield, then sleep: spinning alone starves a thread that shares the core."""
     count = waited.get()
-    if _X86:
+    if IS_X86:
         k.call("llvm.x86.sse2.pause", [])
     with k.when(count >= _SPINS):
         k.call("sched_yield", [], "int32")
@@ -150,6 +157,10 @@ def _rest(k: Builder, waited: Variable) -> None:
 
 def _field(record: Value, field: int, dtype: str = "int64") -> Value:
     return record.k.load(record + 8 * field, dtype)
+
+
+def _is_set(address: Value) -> Value:
+    return address.k.emit(f"icmp ne {address}, null", "bool")
 
 
 def _read(address: Value) -> Value:

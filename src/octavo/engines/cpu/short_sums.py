@@ -6,7 +6,8 @@ wraps, so only the lane's final value matters. Seeded with `-zero_point * sum(w)
 `sum((a - zero_point) * w)`, which by Cauchy-Schwarz is at most the product of the two norms.
 
 The weights are measured at load, and the activations as they are read. A tile whose norms are
-too large takes the 32-bit kernel, which gives the same sums.
+too large takes the 32-bit kernel, which gives the same sums. Weights that break the pair bound
+are widened to int16, and so are their activations.
 """
 
 import operator
@@ -17,13 +18,13 @@ import numpy as np
 from octavo.engines.cpu import dots
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel
-from octavo.engines.cpu.tiles import BLOCK
+from octavo.engines.cpu.tiles import BLOCK, Matrix
 
 _INT16_MAX = 32767
 
 
 class Groups(NamedTuple):
-    """`sums` is each group's sum of weights, laid out as [..., panels, blocks, columns, 2]."""
+    """`sums` is each group's sum of weights, as [panels, blocks, columns, 2]."""
 
     pairs_fit: bool
     largest_square_norm: int
@@ -36,29 +37,29 @@ class Groups(NamedTuple):
 
 
 def measure_groups(panels: np.ndarray) -> Groups:
-    """`panels` are packed int8 weights, [..., panels, steps, columns] lanes of four bytes."""
-    *batch, steps, columns = panels.shape
-    pairs = np.ascontiguousarray(panels).view(np.int16).reshape(-1, BLOCK // 4, 2 * columns)
-    sums = np.empty((len(pairs), 2 * columns), np.int16)
+    """`panels` are packed int8 weights: [panels, steps, columns] lanes of four bytes."""
+    count, steps, columns = panels.shape
+    blocks = 4 * steps // BLOCK
+    sums = np.empty((count, blocks, 2 * columns), np.int16)
     widest = largest = 0
-    for start in range(0, len(pairs), 512):  # Pieces that stay in cache.
-        piece = pairs[start : start + 512]
-        low, high = (piece << 8) >> 8, piece >> 8
-        both = low + high
+    at_once = 1 + (1 << 15) // (steps * columns)  # Pieces that stay in cache.
+    for start in range(0, count, at_once):
+        pairs = panels[start : start + at_once].view(np.int16)
+        low, high = (pairs << 8) >> 8, pairs >> 8
+        both, squares = low + high, (low * low + high * high).view(np.uint16)
         widest = max(widest, both.max(), -both.min())
-        both.sum(axis=1, dtype=np.int16, out=sums[start : start + 512])
-        squares = (low * low + high * high).view(np.uint16)
-        largest = max(largest, squares.sum(axis=1, dtype=np.int32).max())
-    return Groups(widest <= 128, int(largest), sums.reshape(*batch, steps * 4 // BLOCK, columns, 2))
+        in_groups = len(pairs), blocks, BLOCK // 4, 2 * columns
+        both, squares = (x[:, : blocks * BLOCK // 4].reshape(in_groups) for x in (both, squares))
+        both.sum(axis=2, dtype=np.int16, out=sums[start : start + at_once])
+        largest = max(largest, squares.sum(axis=2, dtype=np.int32).max(initial=0))
+    return Groups(widest <= 128, int(largest), sums.reshape(count, blocks, columns, 2))
 
 
-def largest_square_norm(
-    k: Kernel, left: Value, stride: Index, rows: Index, depth: int, zero_point: int
-) -> Value:
+def largest_square_norm(k: Kernel, left: Matrix, rows: Index, depth: int, zero_point: int) -> Value:
     """The largest squared norm among the groups of `rows` rows of activations."""
     peak = k.variable(k.value(0, "int32", 4))
-    with k.loop(0, rows) as row, k.loop(0, depth, BLOCK) as offset:
-        start = left + row * stride + offset
+    with k.loop(0, rows) as row, k.loop(0, depth - depth % BLOCK, BLOCK) as offset:
+        start = left.row(row) + offset
         halves = [
             k.load(start + 16 * half, "uint8", 16).to("int16") - zero_point for half in (0, 1)
         ]

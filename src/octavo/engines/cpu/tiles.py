@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from octavo.engines.cpu import dots
-from octavo.engines.cpu.builder import Builder, Index, Value
+from octavo.engines.cpu.builder import Builder, Index, Value, Variable
 from octavo.engines.cpu.compiler import function_address
 from octavo.engines.cpu.isa import Isa
 from octavo.engines.cpu.kernel import LINE, Kernel, round_up
@@ -24,9 +24,8 @@ from octavo.engines.cpu.kernel import LINE, Kernel, round_up
 ROWS = 6
 BLOCK = 32
 
-Kind: TypeAlias = Literal[
-    "bytes", "bounded_pairs", "short_sums", "words", "floats", "floats_by_bytes"
-]
+Kind: TypeAlias = Literal["bytes", "short_sums", "words", "floats", "floats_by_bytes"]
+_Cell: TypeAlias = tuple[int, int]  # A row, and a vector of columns.
 
 
 class Matrix(NamedTuple):
@@ -34,6 +33,12 @@ class Matrix(NamedTuple):
 
     start: Value
     stride: Index
+
+    def row(self, index: Index) -> Value:
+        return self.start + index * self.stride
+
+    def from_row(self, index: Index) -> "Matrix":
+        return Matrix(self.row(index), self.stride)
 
 
 class Prefetch(NamedTuple):
@@ -97,7 +102,9 @@ class Tile:
     ) -> None:
         """Call the function, or `function` in its place, for (rows, depth in bytes, columns).
 
-        An integer depth is a multiple of the block. Whole panels of sums are written.
+        Whole panels of sums are written. A seeded tile's sums start from `seeds`, one a column.
+        For short sums each panel has a row of seeds for each block, and then one for the steps
+        that are left over.
         """
         rows, depth, columns = size
         panels, unused = (columns + self.columns - 1) // self.columns, weights.start
@@ -129,7 +136,7 @@ class Tile:
         """[..., N, K] to [..., panels, steps, columns, lane], padded with zeros."""
         per_lane = self.lane_bytes // weight.itemsize
         *batch, n, k = weight.shape
-        depth = k if per_lane == 1 else round_up(k, BLOCK // weight.itemsize)
+        depth = round_up(k, per_lane)
         padding = [(0, 0)] * len(batch) + [(0, -n % self.columns), (0, depth - k)]
         weight = np.pad(weight, padding) if np.any(padding) else np.ascontiguousarray(weight)
         lanes = weight.view(f"int{8 * self.lane_bytes}")
@@ -166,57 +173,64 @@ class _TileWriter:
     def __init__(self, k: Builder, tile: Tile, call: _Arguments, rows: int) -> None:
         self.k, self.tile, self.call, self.lanes = k, tile, call, tile.isa.lanes
         self.cells = [(row, vector) for row in range(rows) for vector in range(tile.vectors)]
-        self.rows = [call.left.start + row * call.left.stride for row in range(rows)]
+        self.rows = [call.left.row(row) for row in range(rows)]
         self.ahead = k.variable(call.ahead.start)
 
     def long_sums(self, panel: Value) -> None:
         """The sums stay in registers, 32 bits wide."""
-        k, tile, depth = self.k, self.tile, self.call.depth
-        floating = tile.kind.startswith("floats")
-        step = {
-            "bytes": tile.isa.bytes,
-            "words": tile.isa.words,
-            "bounded_pairs": dots.avx2_bounded_pairs,
-            "floats": dots.floats,
-            "floats_by_bytes": dots.floats_by_bytes,
-        }[tile.kind]
-        starts = [k.value(0, "float32" if floating else "int32", self.lanes)] * tile.vectors
-        if tile.seeded:
-            starts = self.vectors(self.call.seeds + panel * (4 * tile.columns), "int32")
-        sums = {cell: k.variable(starts[cell[1]]) for cell in self.cells}
-
-        def add(cell: tuple[int, int], a: Value, w: Value) -> None:
-            sums[cell].set(step(sums[cell].get(), a, w))
-
-        whole = depth & -BLOCK if floating else depth
-        with k.loop(0, whole, BLOCK) as offset:
-            self.block(panel, offset, add)
-        if floating:
-            with k.loop(whole, depth, 4) as offset:
-                self.step(panel, offset, 0, add)
-        for cell in self.cells:
-            k.store(self.sum_address(panel, cell), sums[cell].get())
+        starts = self.seeds(panel)
+        sums = {cell: self.k.variable(starts[cell[1]]) for cell in self.cells}
+        with self.k.loop(0, self.call.depth & -BLOCK, BLOCK) as offset:
+            self.block(panel, offset, functools.partial(self.add_long, sums))
+        self.finish(panel, sums)
 
     def short_sums(self, panel: Value) -> None:
         """The 16-bit sums of a block stay in registers, and the 32-bit sums in memory."""
-        k, tile = self.k, self.tile
+        k, blocks = self.k, self.call.depth // BLOCK
+        starts = self.seeds(panel * (blocks + 1) + blocks)
         for cell in self.cells:
-            k.store(self.sum_address(panel, cell), k.value(0, "int32", self.lanes))
-        with k.loop(0, self.call.depth, BLOCK) as offset:
-            shorts = {}
-            if tile.seeded:
-                place = (panel * self.call.depth + offset) * (4 * tile.columns // BLOCK)
-                seeds = self.vectors(self.call.seeds + place, "int32")
-                shorts = {cell: seeds[cell[1]].bits_as("int16") for cell in self.cells}
+            k.store(self.sum_address(panel, cell), starts[cell[1]])
+        with k.loop(0, blocks) as block:
+            seeds = self.seeds(panel * (blocks + 1) + block)
+            shorts = {
+                cell: seeds[cell[1]].bits_as("int16") for cell in self.cells if self.tile.seeded
+            }
 
-            def add(cell: tuple[int, int], a: Value, w: Value) -> None:
+            def add(cell: _Cell, a: Value, w: Value) -> None:
                 pairs = dots.avx2_pair_sums(a, w)
                 shorts[cell] = dots.avx2_add(shorts[cell], pairs) if cell in shorts else pairs
 
-            self.block(panel, offset, add)
+            self.block(panel, block * BLOCK, add)
             for cell in self.cells:
                 address = self.sum_address(panel, cell)
                 k.store(address, dots.avx2_widen(shorts[cell]) + k.load(address, "int32", 8))
+        with k.when((self.call.depth % BLOCK).differs(0)):
+            so_far = {
+                cell: k.load(self.sum_address(panel, cell), "int32", 8) for cell in self.cells
+            }
+            self.finish(panel, {cell: k.variable(value) for cell, value in so_far.items()})
+
+    def seeds(self, row: Value) -> list[Value]:
+        if self.tile.seeded:
+            return self.vectors(self.call.seeds + row * (4 * self.tile.columns), "int32")
+        dtype = "float32" if self.tile.kind.startswith("floats") else "int32"
+        return [self.k.value(0, dtype, self.lanes)] * self.tile.vectors
+
+    def add_long(self, sums: dict[_Cell, Variable], cell: _Cell, a: Value, w: Value) -> None:
+        isa = self.tile.isa
+        others = {
+            "words": isa.words,
+            "floats": dots.floats,
+            "floats_by_bytes": dots.floats_by_bytes,
+        }
+        sums[cell].set(others.get(self.tile.kind, isa.bytes)(sums[cell].get(), a, w))
+
+    def finish(self, panel: Value, sums: dict[_Cell, Variable]) -> None:
+        """Add the steps after the last whole block, and store the sums."""
+        with self.k.loop(self.call.depth & -BLOCK, self.call.depth, 4) as offset:
+            self.step(panel, offset, 0, functools.partial(self.add_long, sums))
+        for cell in self.cells:
+            self.k.store(self.sum_address(panel, cell), sums[cell].get())
 
     def block(self, panel: Value, offset: Value, add: Callable[..., None]) -> None:
         for line in range(self.tile.prefetched_lines):
@@ -227,7 +241,7 @@ class _TileWriter:
 
     def step(self, panel: Value, offset: Value, index: int, add: Callable[..., None]) -> None:
         k, width = self.k, self.tile.columns * self.tile.lane_bytes
-        start = self.call.weights.start + panel * self.call.weights.stride + offset * (width // 4)
+        start = self.call.weights.row(panel) + offset * (width // 4)
         weights = self.vectors(start + index * width, f"int{8 * self.tile.lane_bytes}")
         for row, left in enumerate(self.rows):
             a = k.load(left + offset + 4 * index, "int32").spread(self.lanes)
@@ -238,7 +252,7 @@ class _TileWriter:
         size = self.lanes * np.dtype(dtype).itemsize
         return [self.k.load(start + v * size, dtype, self.lanes) for v in range(self.tile.vectors)]
 
-    def sum_address(self, panel: Value, cell: tuple[int, int]) -> Value:
+    def sum_address(self, panel: Value, cell: _Cell) -> Value:
         row, vector = cell
         start = self.call.sums.start + panel * (4 * self.tile.columns)
         return start + (row * (self.tile.pitch or self.call.sums.stride) + 4 * vector * self.lanes)

@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from octavo.engines.cpu.builder import Value
-from octavo.engines.cpu.kernel import LINE, Kernel, Split, Workshop, round_up
+from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.rows import CHUNK, Chunk, Row, Strip, for_chunks
-from octavo.engines.cpu.tiles import BLOCK, ROWS, Matrix, Tile
+from octavo.engines.cpu.tiles import ROWS, Matrix, Tile
 from octavo.engines.cpu.windows import filler, finish_row
 from octavo.program.dims import Dim, ceil_divide, product
 from octavo.program.steps import Product
@@ -52,9 +52,10 @@ def suits_winograd(step: Product, shop: Workshop) -> bool:
 def _transform_weights(weight: np.ndarray, tile: Tile, slab: int) -> np.ndarray:
     """[N, 3, 3, C] to panels, as [slabs, 36, panels, steps, columns]."""
     both_axes = np.kron(_WEIGHT_TRANSFORM, _WEIGHT_TRANSFORM).astype(np.float32)
-    padded = np.pad(weight.reshape(len(weight), 9, -1), [(0, -len(weight) % slab), (0, 0), (0, 0)])
+    padding = [(0, -len(weight) % slab), (0, 0), (0, -weight.shape[-1] % CHUNK)]
+    padded = np.pad(weight.reshape(len(weight), 9, -1), padding)
     spectra = (both_axes @ padded.astype(np.float32)).astype(np.int16)  # Small integers: exact.
-    return tile.pack(spectra.reshape(-1, slab, 36, weight.shape[-1]).swapaxes(1, 2))
+    return tile.pack(spectra.reshape(-1, slab, 36, padded.shape[-1]).swapaxes(1, 2))
 
 
 def _input_transform(d: Sequence[Value]) -> list[Value]:
@@ -85,7 +86,7 @@ class _Winograd:
         self.columns, self.channels = len(self.weight), self.weight.shape[-1]
         self.slab = round_up(2 * CHUNK, Tile.covering(k.isa, "words", self.columns).columns)
         self.tile = Tile.covering(k.isa, "words", self.columns, pitch=4 * self.slab)
-        self.depth = round_up(2 * self.channels, BLOCK)
+        self.depth = 2 * round_up(self.channels, CHUNK)
         most = min(max(_BAND_BYTES // (36 * self.depth), 3 * ROWS), 5 * ROWS)
         # Planes are an odd number of lines apart, so that the 36 of them spread over cache sets.
         self.spectrum = round_up(most * self.depth, LINE) | LINE
@@ -101,10 +102,13 @@ class _Winograd:
         count = k.minimum(k.span, k.size(patches) - first)
         with k.when(k.starts_group(slabs)), k.grid(k.sizes(grid), first, count) as (row, point):
             self.transform_patch(row, point)
+        k.charge(Phase.PACK)
         self.multiply(slab_index, count)
+        k.charge(Phase.GEMM)
         with k.grid(k.sizes(grid), first, count) as (row, point):
             self.transform_back(row)
             self.finish_patch(point, slab_index * self.slab)
+        k.charge(Phase.EPILOGUE)
 
         def schedule(size: Callable[[Dim], int], threads: int) -> Split:
             total = size(patches)

@@ -21,7 +21,7 @@ from octavo.program.views import View
 
 class ReferenceEngine(Engine):
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        sizes = self._sizes(tuple(array.shape for array in inputs))
+        sizes = self.sizes(tuple(array.shape for array in inputs))
         run = _Run(self.program, inputs, sizes)
         for index, step in enumerate(self.program.steps):
             if evaluate(extent(step), sizes):
