@@ -48,7 +48,7 @@ class Engine(ABC):
         """Flat inputs to flat outputs, which are new arrays."""
         if len(inputs) != len(self._dtypes):
             raise OctavoError(f"The model takes {len(self._dtypes)} tensors, not {len(inputs)}.")
-        arrays = []
+        arrays: list[np.ndarray] = []
         for array, dtype in zip(inputs, self._dtypes, strict=True):
             if not isinstance(array, np.ndarray) or array.dtype != dtype:
                 raise self._wrong_dtype(len(arrays), getattr(array, "dtype", type(array).__name__))

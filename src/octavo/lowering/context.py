@@ -101,7 +101,7 @@ class Context(ProgramBuilder):
             return Lazy(array.shape, const(array.item() if array.size else 0, dtype))
         return Lazy.of(self.constant(array.astype(dtype, copy=False)))
 
-    def spread(self, array: np.ndarray, shape: Shape) -> Lazy:
+    def spread(self, array: np.ndarray | np.generic, shape: Shape) -> Lazy:
         """A parameter as an operand, never a literal, so that equal layers share a kernel."""
         return Lazy.of(self.constant(array).expand(shape))
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from octavo.program.dims import Dim, exact_quotient, product
+from octavo.program.dims import Dim, Shape, exact_quotient, product
 from octavo.program.expr import Expr, apply, load
 from octavo.program.program import Buffer, Program
 from octavo.program.steps import (
@@ -70,18 +70,21 @@ class _Tokens:
         width = exact_quotient(size, self.batch * self.length)
         return width if isinstance(width, int) and width > 0 else None
 
-    def strides(self, view: View) -> tuple[Dim, ...] | None:
+    def strides(self, view: View) -> Shape | None:
         """How many tokens each axis moves on by, if the other axes stay within one token."""
         if (width := self.width(view)) is None:
             return None
-        moves = {(self.batch * self.length, width): 1, (self.length, width): 1}
-        moves[self.batch, self.length * width] = self.length
+        moves: dict[tuple[Dim, Dim], Dim] = {
+            (self.batch * self.length, width): 1,
+            (self.length, width): 1,
+            (self.batch, self.length * width): self.length,
+        }
         strides = tuple(moves.get(axis, 0) for axis in zip(view.shape, view.strides, strict=True))
         within = tuple(0 if moved else s for moved, s in zip(strides, view.strides, strict=True))
         reach = replace(view, strides=within).last_index()
         return strides if isinstance(reach, int) and 0 <= reach < width else None
 
-    def all_of(self, view: View) -> tuple[Dim, ...] | None:
+    def all_of(self, view: View) -> Shape | None:
         """The view's `strides`, if it visits every token."""
         strides = self.strides(view)
         visited = product(n for n, moved in zip(view.shape, strides or (), strict=False) if moved)
@@ -95,7 +98,7 @@ class _Tokens:
             return None
         return frozenset([token % self.length])
 
-    def as_mask(self, view: View, strides: tuple[Dim, ...]) -> Demand:
+    def as_mask(self, view: View, strides: Shape) -> Demand:
         """`view` as a mask of tokens, if it moves along those axes only that `strides` does."""
         moving = [axis for axis, moved in enumerate(strides) if moved]
         if view.buffer is None or any(
@@ -107,7 +110,7 @@ class _Tokens:
         return None if mask is None else frozenset([mask])
 
 
-def _demands(program: Program, tokens: _Tokens) -> dict[int, tuple[Demand, tuple[Dim, ...]]]:
+def _demands(program: Program, tokens: _Tokens) -> dict[int, tuple[Demand, Shape]]:
     """For each step that may skip tokens, those that it must not, and its axes' token strides."""
     asked: dict[str | None, list[Demand]] = defaultdict(list)
     only_summed: dict[str | None, bool] = {}
@@ -115,7 +118,7 @@ def _demands(program: Program, tokens: _Tokens) -> dict[int, tuple[Demand, tuple
         asked[output.buffer].append(None)
         only_summed[output.buffer] = False
     written_at = {view.buffer: i for i, step in enumerate(program.steps) for view in writes(step)}
-    found = {}
+    found: dict[int, tuple[Demand, Shape]] = {}
     for index, step in reversed(list(enumerate(program.steps))):
         strides = _own_strides(step, tokens)
         wanted = [demand for view in writes(step) for demand in asked[view.buffer]]
@@ -137,7 +140,7 @@ def _union(demands: list[Demand]) -> Demand:
     return None if None in demands else frozenset().union(*filter(None, demands))
 
 
-def _own_strides(step: Step, tokens: _Tokens) -> tuple[Dim, ...] | None:
+def _own_strides(step: Step, tokens: _Tokens) -> Shape | None:
     """The token strides of the step's outputs, if it treats each token by itself."""
     linear = isinstance(step, Product) and not step.window.kernel and step.groups == 1
     if not (linear or isinstance(step, Loop | Attention)):
@@ -147,7 +150,7 @@ def _own_strides(step: Step, tokens: _Tokens) -> tuple[Dim, ...] | None:
 
 
 def _needs(
-    step: Step, demand: Demand, strides: tuple[Dim, ...] | None, tokens: _Tokens
+    step: Step, demand: Demand, strides: Shape | None, tokens: _Tokens
 ) -> Iterator[tuple[View, Demand]]:
     views = reads(step)
     if isinstance(step, Attention):
@@ -166,7 +169,7 @@ def _is_plain_sum(step: Step) -> bool:
     return isinstance(step, Loop) and [node.op for node in expressions(step)] == ["load", "sum"]
 
 
-def _multiplied_mask(step: Step, strides: tuple[Dim, ...], tokens: _Tokens) -> Demand:
+def _multiplied_mask(step: Step, strides: Shape, tokens: _Tokens) -> Demand:
     """The mask by which a loop multiplies its result, as mean pooling does."""
     if not isinstance(step, Loop) or len(step.stores) > 1 or step.stores[0].value.op != "mul":
         return None
@@ -186,7 +189,7 @@ class _Marker:
         self.steps: list[Step] = []
         self.made: dict[Demand, tuple[View, View]] = {}
 
-    def mark(self, demands: dict[int, tuple[Demand, tuple[Dim, ...]]]) -> Program:
+    def mark(self, demands: dict[int, tuple[Demand, Shape]]) -> Program:
         for index, step in enumerate(self.program.steps):
             if index in demands and isinstance(step, Loop | Product | Attention):
                 demand, strides = demands[index]
@@ -211,7 +214,7 @@ class _Marker:
             return load(term).to("bool")
         return load(positions(self.shape, 1)).equals(load(size_as_number(term, self.shape)))
 
-    def add_loop(self, name: str, shape: tuple[Dim, ...], value: Expr) -> View:
+    def add_loop(self, name: str, shape: Shape, value: Expr) -> View:
         view = dense(f"live.{len(self.temporaries)}", value.dtype, shape)
         self.temporaries[str(view.buffer)] = Buffer(value.dtype, product(shape))
         self.steps.append(Loop(name, shape, (Store(view, value),)))

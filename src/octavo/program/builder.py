@@ -24,7 +24,7 @@ class ProgramBuilder:
         self.conditions: list[Condition] = []
         self._lookalikes: dict[tuple[object, ...], list[str]] = {}
 
-    def constant(self, array: np.ndarray) -> View:
+    def constant(self, array: np.ndarray | np.generic) -> View:
         """Equal arrays, such as the weights of a module called twice, are stored once."""
         array = np.asarray(array)
         sample = array.flat[:: array.size // 64 + 1].tobytes()

@@ -146,7 +146,9 @@ def evaluate(dim: Dim, sizes: Sizes) -> int:
 @lru_cache(maxsize=4096)
 def typical(dim: Dim) -> int:
     """A value for choices that affect speed alone, such as the order of loops."""
-    return evaluate(dim, dict.fromkeys(symbols(dim), 256))
+    if isinstance(dim, int):
+        return dim
+    return max(1, evaluate(dim, dict.fromkeys(symbols(dim), 1 << 14)))
 
 
 def product(dims: Iterable[Dim]) -> Dim:

@@ -90,7 +90,7 @@ _Reader = Callable[[Any, dict[type, list[Any]]], Any]
 
 
 def _exactly(kind: type, data: Any) -> Any:
-    if type(data) is not kind or (kind is int and not -(2**63) <= data < 2**63):
+    if type(data) is not kind or (isinstance(data, int) and not -(2**63) <= data < 2**63):
         raise TypeError(f"{data!r:.40} is no {kind.__name__}")
     return data
 

@@ -22,9 +22,9 @@ _ANY = tuple(ITEM_SIZES)
 
 
 class Rule(NamedTuple):
-    """A primitive takes `conditions` bools, then `count` values of one of `dtypes`."""
+    """A primitive takes `conditions` bools, then `arity` values of one of `dtypes`."""
 
-    count: int
+    arity: int
     dtypes: tuple[str, ...]
     result: str | None = None  # None: the values' dtype. "any": the node says.
     conditions: int = 0
@@ -43,6 +43,7 @@ OPS = {
     **dict.fromkeys(("and", "or", "xor"), Rule(2, ("bool", *_INTEGER))),
     **dict.fromkeys(("shl", "shr", "floordiv"), Rule(2, ("int32", "int64"))),
     **dict.fromkeys(("lt", "le", "eq"), Rule(2, _NUMBER, "bool")),
+    "nearest": Rule(1, _FLOAT, "int32"),
     "div": Rule(2, _FLOAT),
     "fma": Rule(3, _FLOAT),
     "select": Rule(2, _ANY, conditions=1),

@@ -1,15 +1,32 @@
 """Quantizing and dequantizing as expressions. `docs/arithmetic.md` gives the same in words."""
 
 from octavo.program.expr import Expr, Operand, apply, maximum, minimum
-from octavo.program.functions import INF, ROUNDER, ROUNDER_BITS, row_peak, sqrt
+from octavo.program.functions import INF, ROUNDER, ROUNDER_BITS, clamp, row_peak, sqrt
 
 
-def round_to_integers(x: Expr, low: Operand, high: Operand, zero_point: Operand) -> Expr:
-    """`round_half_even(clamp(x, low, high)) + zero_point` as int32, for whole limits below 2^22.
+def round_to_grid(
+    steps: Expr, zero_point: Expr | int, low: Operand, high: Operand, dtype: str
+) -> Expr:
+    """`clamp(round_half_even(steps) + zero_point, low, high)` as `dtype`. NaN gives `high`."""
+    if dtype == "int32":
+        whole = apply("round", minimum(steps, 2.0**33)).to("int64")
+        point, *limits = (
+            x.to("int64") if isinstance(x, Expr) else x for x in (zero_point, low, high)
+        )
+        return clamp(maximum(whole, -(2**33)) + point, *limits).to(dtype)
+    whole = apply("nearest", steps)
+    if isinstance(zero_point, Expr) or zero_point < 0:
+        whole = maximum(whole, -(2**30))  # The sum could wrap.
+    return clamp(whole + zero_point, low, high).to(dtype)
 
-    The limits are floats, and are relative to the zero point. NaN gives `low`.
-    """
-    return _nearest(minimum(maximum(x, low), high), zero_point)
+
+def centred(integers: Expr, zero_point: Expr | int) -> Expr:
+    """`float32(integers - zero_point)`, with the difference exact."""
+    if isinstance(zero_point, int) and zero_point == 0:
+        return integers.to("float32")
+    wide = "int64" if integers.dtype in ("int32", "int64") else "int32"
+    offset = zero_point.to(wide) if isinstance(zero_point, Expr) else zero_point
+    return (integers.to(wide) - offset).to("float32")
 
 
 def require_number(x: Expr, source: str) -> Expr:
@@ -31,8 +48,5 @@ def quantize_rows(
     if group_norm:
         unit = x * (1.0 / scale)
         scale = scale * maximum(sqrt(apply("peak_group", unit * unit)) / group_norm, 1.0)
-    return _nearest(x * (1.0 / scale), zero_point), scale
-
-
-def _nearest(x: Expr, zero_point: Operand) -> Expr:
-    return (x + ROUNDER).bits_as("int32") + (zero_point - ROUNDER_BITS)
+    rounded = (x * (1.0 / scale) + ROUNDER).bits_as("int32")  # No clamp is needed.
+    return rounded + (zero_point - ROUNDER_BITS), scale

@@ -289,7 +289,7 @@ def _is_well_typed(node: Expr, shape: Shape, total: str | None) -> bool:
         constant = node.op == "const" and _holds(node.dtype, node.number)
         return not dtypes and (constant or (node.op == "total" and node.dtype == total))
     rule = OPS[node.op]
-    if not dtypes or dtypes != ["bool"] * rule.conditions + [dtypes[-1]] * rule.count:
+    if not dtypes or dtypes != ["bool"] * rule.conditions + [dtypes[-1]] * rule.arity:
         return False
     if node.op == "bitcast":
         return {node.dtype, dtypes[-1]} == set(rule.dtypes)

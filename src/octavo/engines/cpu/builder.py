@@ -103,6 +103,12 @@ class Value:
         lanes = self.lanes * ITEM_SIZES[self.dtype] // ITEM_SIZES[dtype]
         return self.k.emit(f"bitcast {self} to {llvm_type(dtype, lanes)}", dtype, lanes)
 
+    def as_integer(self) -> "Value":
+        return self.k.emit(f"ptrtoint {self} to i64", "int64")
+
+    def as_address(self) -> "Value":
+        return self.k.emit(f"inttoptr {self} to ptr", "ptr")
+
     def spread(self, lanes: int) -> "Value":
         if self.lanes == lanes:
             return self

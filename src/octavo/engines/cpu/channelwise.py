@@ -110,34 +110,38 @@ def _weigh_integers(k: Kernel, step: Product, weight: np.ndarray) -> _Combine:
 
 
 def _slide(k: Kernel, step: Product | Pool, outside: float, combine: _Combine) -> Kernel:
-    """At each position, list the taps' addresses, `combine` them chunk by chunk, and finish."""
+    """At each position, `combine` the taps chunk by chunk, and finish the row.
+
+    Taps are found through a table of offsets from the window's corner. All windows inside the
+    input share one table. A window on the border makes its own, which points outside taps at a
+    pixel filled with `outside`.
+    """
     dtype, channels, taps = (
         step.input.dtype,
         fixed(step.input.shape[-1]),
         product(step.window.kernel),
     )
-    addresses, sums = k.scratch(8 * taps), k.scratch(4 * round_up(channels, CHUNK))
-    blank = filler(k, dtype, outside, channels)
-    few = isinstance(taps, int) and taps < _UNROLL_BELOW
-    first = k.task * k.span
+    inner, border = k.scratch(8 * taps), k.scratch(8 * taps)
+    sums, blank = k.scratch(4 * round_up(channels, CHUNK)), filler(k, dtype, outside, channels)
+    first, inner_is_made = k.task * k.span, k.variable(k.value(False, "bool"))
     count = k.minimum(k.span, k.size(output_rows(step)) - first)
     with positions(k, step, first, count) as (index, position):
-        in_registers: dict[Index, Value] = {}
+        is_inner, corner = position.is_inside(), position.corner_address().as_integer()
+        table = k.select(is_inner, inner, border)
 
         def note(number: Index, address: Value, inside: Value) -> None:
-            if few:
-                in_registers[number] = k.select(inside, address, blank)
-            else:
-                k.store(addresses + 8 * number, k.select(inside, address, blank))
+            k.store(table + 8 * number, k.select(inside, address, blank).as_integer() - corner)
 
         def reduce(chunk: Chunk) -> None:
             def tap(number: Index) -> Value:
-                address = in_registers[number] if few else k.load(addresses + 8 * number, "ptr")
+                address = (corner + k.load(table + 8 * number, "int64")).as_address()
                 return chunk.load(Strip(address, dtype))
 
             k.store(sums + 4 * chunk.first, combine(tap, chunk))
 
-        position.for_taps(note, unroll_below=_UNROLL_BELOW if few else 2)
+        with k.when(~(is_inner & inner_is_made.get())):
+            position.for_taps(note)
+            inner_is_made.set(inner_is_made.get() | is_inner)
         for_chunks(k, channels, False, reduce)
         finish_row(k, step, first + index, 0, Row(1, channels, channels), sums)
     k.charge(Phase.GEMM if isinstance(step, Product) else Phase.OTHER)

@@ -45,6 +45,7 @@ class KernelFacts:
     name: str
     note: str
     packing_seconds: float
+    packed_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +80,12 @@ class Executable:
             kernel = generate(step, shop, index)
             if timed:
                 self.kernels.append(
-                    KernelFacts(kernel.name, kernel.note, shop.packing_seconds - packing)
+                    KernelFacts(
+                        kernel.name,
+                        kernel.note,
+                        shop.packing_seconds - packing,
+                        kernel.packed_bytes,
+                    )
                 )
             row = index * len(Entry)
             table[row + Entry.KERNEL] = function_address(kernel.ir(), kernel.name, isa)
@@ -102,8 +108,8 @@ class Executable:
         for name in program.constants.keys() & shop.places.keys():
             self._arrays[name] = np.ascontiguousarray(program.constants[name])
         self._places = np.zeros(len(shop.places), np.int64)
-        for name, array in self._arrays.items():
-            self._places[shop.place(name)] = array.ctypes.data
+        for buffer, array in self._arrays.items():
+            self._places[shop.place(buffer)] = array.ctypes.data
 
     def plan(self, sizes: Sizes, threads: int) -> Plan:
         size = functools.cache(lambda dim: evaluate(dim, sizes))

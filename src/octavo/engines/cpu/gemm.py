@@ -16,7 +16,7 @@ from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.rows import CHUNK, Row
 from octavo.engines.cpu.short_sums import largest_square_norm
-from octavo.engines.cpu.tiles import ROWS, Matrix
+from octavo.engines.cpu.tiles import ROWS, Matrix, tile_rows
 from octavo.engines.cpu.weights import PackedWeights
 from octavo.engines.cpu.windows import finish_row
 from octavo.program.dims import Dim
@@ -57,21 +57,21 @@ class _Gemm:
             self.band.gather()
             self.measure_band()
         k.charge(Phase.PACK)
-        with k.loop(0, self.band.count, ROWS) as row:
-            self.multiply(row, slab_index * self.slab)
+        with tile_rows(k, self.band.count) as (number, row, rows):
+            self.multiply(number, row, rows, slab_index * self.slab)
 
     def measure_band(self) -> None:
         """Note for each tile whether it may use short sums."""
         k, band, weights = self.k, self.band, self.weights
         if weights.short_tile:
-            with k.loop(0, band.count, ROWS) as row:
-                rows, left = k.minimum(ROWS, band.count - row), band.matrix.from_row(row)
+            with tile_rows(k, band.count) as (_, row, rows):
+                left = band.matrix.from_row(row)
                 norm = largest_square_norm(k, left, rows, weights.depth, self.step.zero_point)
                 k.store(self.verdicts + row, norm <= k.argument(weights.short_limit))
 
-    def multiply(self, row: Value, column: Value) -> None:
+    def multiply(self, number: Value, row: Value, rows: Value, column: Value) -> None:
         k, band, weights, tile = self.k, self.band, self.weights, self.weights.tile
-        columns, rows = weights.columns, k.minimum(ROWS, band.count - row)
+        columns = weights.columns
         width = k.minimum(self.slab, columns - column) if columns % self.slab else self.slab
         panel = self.group * (len(weights.panels) // self.step.groups) + column // tile.columns
 
@@ -89,7 +89,7 @@ class _Gemm:
                 seeds = k.select(short, part("short seeds", weights.short_seeds), seeds)
         # The next slab is fetched bit by bit, over all the tiles of this one.
         size, tiles = self.slab // tile.columns * self.panel_bytes, (band.count + ROWS - 1) // ROWS
-        ahead = tile.prefetch(k, panels + size, size, weights.depth, width, row // ROWS, tiles)
+        ahead = tile.prefetch(k, panels + size, size, weights.depth, width, number, tiles)
         operands = band.matrix.from_row(row), Matrix(panels, self.panel_bytes), self.sums
         tile.multiply(k, (rows, weights.depth, width), *operands, ahead, seeds, function)
         k.charge(Phase.GEMM)

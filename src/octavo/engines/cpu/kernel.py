@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -87,6 +87,8 @@ class Kernel(Builder):
             self.parameters
         )
         self.note = ""
+        self.tiles: set[Any] = set()  # The `Tile`s that it calls.
+        self.packed_bytes = 0
         self._last_tick = self.variable(self.ticks()) if shop.timed else None
         self.arguments: list[Dim] = []
         self.scratch_size: Dim = 0
@@ -118,6 +120,8 @@ class Kernel(Builder):
     def data(self, key: tuple[Hashable, ...], make: Callable[[], np.ndarray]) -> Value:
         """The address of an array made at load, such as packed weights. `key` identifies it."""
         self.shop.packed[key] = self.shop.once(key, make)
+        if key not in self._loaded:
+            self.packed_bytes += self.shop.packed[key].nbytes
         return self.address(key)
 
     def element(self, view: View, point: Sequence[Index] = ()) -> Value:

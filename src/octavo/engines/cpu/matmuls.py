@@ -21,7 +21,7 @@ from octavo.engines.cpu.rows import (
     strips,
     view_strip,
 )
-from octavo.engines.cpu.tiles import ROWS, Matrix, Tile
+from octavo.engines.cpu.tiles import ROWS, Matrix, Tile, tile_rows
 from octavo.program import expr
 from octavo.program.dims import Dim, ceil_divide, product, typical
 from octavo.program.expr import Expr
@@ -113,8 +113,8 @@ def _tiles(
             start.set(start.get() + 1)
         with k.repeat_while(lambda: is_dead(end.get() - 1)):
             end.set(end.get() - 1)
-    with k.loop(start.get(), end.get(), ROWS) as first:
-        yield matrix, first, k.minimum(ROWS, end.get() - first)
+    with tile_rows(k, end.get() - start.get()) as (_, first, rows):
+        yield matrix, start.get() + first, rows
         k.charge(Phase.EPILOGUE)
 
     matrices = product(batch)

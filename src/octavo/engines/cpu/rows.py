@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.engines.cpu.builder import Index, Value, Variable
+from octavo.engines.cpu.builder import IS_X86, Index, Value, Variable
 from octavo.engines.cpu.kernel import Kernel, Phase
 from octavo.program.dims import Dim
 from octavo.program.expr import CHECKS, REDUCTIONS, Expr, nodes, varying
@@ -30,13 +30,13 @@ class Strip(NamedTuple):
 
 
 class Row(NamedTuple):
-    """`count` elements along `axis` of the views. `longest` bounds the count.
+    """`length` elements along `axis` of the views. `longest` bounds the length.
 
-    `whole` says that the count is a multiple of the chunk, so that no tail is needed.
+    `whole` says that the length is a multiple of the chunk, so that no tail is needed.
     """
 
     axis: int
-    count: Index
+    length: Index
     longest: Dim
     whole: bool = False
 
@@ -192,7 +192,7 @@ class _RowWriter:
             for target in stored:
                 chunk.store(target.strip, values[target.value])
 
-        for_chunks(self.k, self.row.count, self.row.whole, body)
+        for_chunks(self.k, self.row.length, self.row.whole, body)
         self.scalars.update({node: fold.result() for node, fold in folds.items()})
 
     def compute(self, node: Expr, values: Mapping[Expr, Value], chunk: Chunk | None) -> Value:
@@ -281,6 +281,14 @@ def _running_sum(x: Value, carried: Variable) -> Value:
     return x
 
 
+def _nearest(x: Value) -> Value:
+    """Below the range of int32, x86's conversion gives the lowest value, as saturating does."""
+    capped = x.k.minimum(x, 2.0**30)
+    if x.lanes == 1 or not IS_X86:
+        return capped.intrinsic("rint").to("int32")
+    return x.k.call(f"llvm.lrint.v{x.lanes}i32.{x.suffix}", [capped], "int32")
+
+
 def _floor_divide(a: Value, b: Value) -> Value:
     """As NumPy does it: by 0 gives 0, and by -1 wraps. The hardware would trap on both."""
     k = a.k
@@ -310,6 +318,7 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "floor": lambda x: x.intrinsic("floor"),
     "round": lambda x: x.intrinsic("rint"),
+    "nearest": _nearest,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,

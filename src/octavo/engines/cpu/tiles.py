@@ -9,7 +9,8 @@ before it widens; `short_sums.py` says when that is exact.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -87,6 +88,7 @@ class Tile:
         return 1 if self.kind == "floats_by_bytes" else 4
 
     def address(self, k: Kernel) -> Value:
+        k.tiles.add(self)
         return k.argument(_compiled(self), "ptr")
 
     def multiply(
@@ -141,6 +143,21 @@ class Tile:
         weight = np.pad(weight, padding) if np.any(padding) else np.ascontiguousarray(weight)
         lanes = weight.view(f"int{8 * self.lane_bytes}")
         return lanes.reshape(*batch, -1, self.columns, depth // per_lane).swapaxes(-1, -2)
+
+
+@contextmanager
+def tile_rows(k: Kernel, count: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """Cut `count` rows into tiles, as (number, first row, rows).
+
+    A tile of one or two rows would wait on its loads, so the one before it gives up some.
+    """
+    number, first = k.variable(0), k.variable(0)
+    with k.repeat_while(lambda: first.get() < count):
+        left = count - first.get()
+        rows = k.select((left > ROWS) & (left < ROWS + 3), 4, k.minimum(left, ROWS))
+        yield number.get(), first.get(), rows
+        number.set(number.get() + 1)
+        first.set(first.get() + rows)
 
 
 @functools.cache

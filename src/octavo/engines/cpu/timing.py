@@ -5,7 +5,6 @@ engine's own kernels carry nothing. Phases that alternate, such as a tile and it
 charged each time that one ends.
 """
 
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from octavo.engines.cpu.engine import CpuEngine
 from octavo.engines.cpu.executable import Executable, KernelFacts
 from octavo.engines.cpu.kernel import Phase
+from octavo.engines.cpu.limits import tick_seconds
 from octavo.engines.cpu.runtime import Job
 from octavo.engines.cpu.workspace import Workspace
 
@@ -36,21 +36,18 @@ class StepTimer:
         self._plan = self._executable.plan(engine.sizes([x.shape for x in inputs]), engine.threads)
         self._workspace = Workspace(self._executable)
         self._runs: list[np.ndarray] = []
-        self._rates: list[float] = []
 
     def run(self) -> None:
         """Make one more timed call."""
         shape = self._plan.threads, len(self._executable.kernels), len(Phase)
         clocks = np.zeros(shape, np.int64)
         self._workspace.job[Job.CLOCKS] = clocks.ctypes.data
-        started = time.perf_counter()
         self._workspace.run(self._plan, self._arrays)
-        self._rates.append((time.perf_counter() - started) / max(1, clocks[0, :, Phase.STEP].sum()))
         self._runs.append(clocks)
 
     def steps(self) -> list[StepTime]:
         """For each step, the call in which it took its median time."""
-        runs, tick = np.stack(self._runs), min(self._rates)
+        runs, tick = np.stack(self._runs), tick_seconds()
         results = []
         for index, kernel in enumerate(self._executable.kernels):
             clocks = runs[np.argsort(runs[:, 0, index, Phase.STEP])[len(runs) // 2], :, index]

@@ -15,11 +15,10 @@ _KINDS: dict[tuple[str, str], Kind] = {
     ("float32", "int8"): "floats_by_bytes",
     ("float32", "float32"): "floats",
 }
-_NOTES = {
-    "words": "its activations are int16",
-    "floats": "it runs in float",
-    "floats_by_bytes": "its activations are float",
-}
+_UNBOUNDED = (
+    "Its weights break the pair bound of AVX2's byte kernels, so it runs in int16. "
+    'Leave its scales to back end "cpu".'
+)
 
 
 class PackedWeights:
@@ -34,7 +33,7 @@ class PackedWeights:
         self._matrix = weight.reshape(step.groups, self.columns, -1)
         self.dtype = step.input.dtype
         kind = _KINDS[self.dtype, weight.dtype.name]
-        self.note = _NOTES.get(kind, "")
+        self.note = ""
         self._pack(
             replace(Tile.covering(isa, kind, self.columns, pitch), seeded=step.zero_point != 0)
         )
@@ -43,10 +42,7 @@ class PackedWeights:
         if kind == "bytes" and isa.short_sums:
             groups = measure_groups(self.panels)
             if not groups.pairs_fit:
-                self.dtype, self.note = (
-                    "int16",
-                    "its weights break the pair bound of AVX2's byte kernels",
-                )
+                self.dtype, self.note = "int16", _UNBOUNDED
                 self._pack(replace(self.tile, kind="words"))
             elif self.depth >= BLOCK:
                 self._offer_short_sums(groups, step.zero_point)

@@ -18,13 +18,17 @@ class Position:
 
     def __init__(self, k: Kernel, step: Product | Pool, point: Sequence[Value]) -> None:
         self.k, self.view, self.window = k, step.input, step.window
-        self.image = k.element(step.input, point[:1])
+        self.index, self.image = point[0], k.element(step.input, point[:1])
         slides = zip(point[1:], k.sizes(step.window.stride), step.window.padding, strict=True)
         self.corner = [place * stride - padding for place, stride, padding in slides]
 
+    def corner_address(self) -> Value:
+        """Where the first tap would be, if the input went on past its edges."""
+        return self.k.element(self.view, [self.index, *self.corner])
+
     def is_inside(self) -> Value:
-        """Whether every tap reads the input. Only for windows without a spread."""
-        k, inside = self.k, self.k.value(True, "bool")
+        """Whether every tap reads the input."""
+        k, inside = self.k, self.k.value(set(self.window.spread) <= {1}, "bool")
         for axis, corner in enumerate(self.corner):
             reach = k.size((self.window.kernel[axis] - 1) * self.window.dilation[axis])
             inside = inside & (corner >= 0) & (corner + reach < k.size(self.view.shape[axis + 1]))
@@ -82,7 +86,7 @@ def filler(k: Kernel, dtype: str, value: float, count: int) -> Value:
 def finish_row(
     k: Kernel, step: Product | Pool, row: Index, column: Index, span: Row, sums: Value
 ) -> None:
-    """Run the epilogue on the sums for `span.count` columns of one output row."""
+    """Run the epilogue on the sums for `span.length` columns of one output row."""
     view, value = step.store.view, step.store.value
     sources = strips(k, [value], [row, column], 1)
     sources |= {node: Strip(sums, node.dtype) for node in expressions(step) if node.op == "total"}

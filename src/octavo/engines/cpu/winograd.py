@@ -15,7 +15,7 @@ import numpy as np
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.rows import CHUNK, Chunk, Row, Strip, for_chunks
-from octavo.engines.cpu.tiles import ROWS, Matrix, Tile
+from octavo.engines.cpu.tiles import ROWS, Matrix, Tile, tile_rows
 from octavo.engines.cpu.windows import filler, finish_row
 from octavo.program.dims import Dim, ceil_divide, product
 from octavo.program.steps import Product
@@ -127,11 +127,10 @@ class _Winograd:
             4 * place - pad for place, pad in zip(point[1:], step.window.padding, strict=True)
         )
         height, width = k.sizes(view.shape[1:3])
-        with k.loop(0, 6) as y:
-            for x in range(6):
-                inside = (top + y).is_index_below(height) & (left + x).is_index_below(width)
-                address = k.element(view, [point[0], top + y, left + x])
-                k.store(self.addresses + 8 * (6 * y + x), k.select(inside, address, blank))
+        with k.loop(0, 6) as y, k.loop(0, 6) as x:
+            inside = (top + y).is_index_below(height) & (left + x).is_index_below(width)
+            address = k.element(view, [point[0], top + y, left + x])
+            k.store(self.addresses + 8 * (6 * y + x), k.select(inside, address, blank))
 
         def transform(chunk: Chunk) -> None:
             # Lanes past the last channel hold anything; their weights are 0.
@@ -140,15 +139,15 @@ class _Winograd:
                 column = [
                     chunk.load(Strip(p, "uint8")).to("int16") - step.zero_point for p in pixels
                 ]
-                for y, value in enumerate(_input_transform(column)):
-                    k.store(self.halfway + 2 * CHUNK * (6 * y + x), value)
+                for i, value in enumerate(_input_transform(column)):
+                    k.store(self.halfway + 2 * CHUNK * (6 * i + x), value)
             start = self.spectra + row * self.depth + 2 * chunk.first
             with k.loop(0, 6) as y:
                 line = [
                     k.load(self.halfway + 2 * CHUNK * (6 * y + x), "int16", CHUNK) for x in range(6)
                 ]
-                for x, value in enumerate(_input_transform(line)):
-                    k.store(start + (6 * y + x) * self.spectrum, value)
+                for i, value in enumerate(_input_transform(line)):
+                    k.store(start + (6 * y + i) * self.spectrum, value)
 
         for_chunks(k, self.channels, False, transform)
 
@@ -158,18 +157,15 @@ class _Winograd:
             (self.step.weight, "winograd"), lambda: _transform_weights(self.weight, tile, self.slab)
         )
         tiles = (count + ROWS - 1) // ROWS
-        height = (count + tiles - 1) // tiles  # Even tiles: a thin last one would be slow.
-        with k.loop(0, 36) as frequency, k.loop(0, count, height) as row:
+        with k.loop(0, 36) as frequency, tile_rows(k, count) as (number, row, rows):
             panel = weights + (slab_index * 36 + frequency) * size
             tile.multiply(
                 k,
-                (k.minimum(height, count - row), self.depth, self.slab),
+                (rows, self.depth, self.slab),
                 Matrix(self.spectra + frequency * self.spectrum + row * self.depth, self.depth),
                 Matrix(panel, tile.columns * self.depth),
                 Matrix(self.products + frequency * self.plane + row * tile.pitch, tile.pitch),
-                tile.prefetch(
-                    k, panel + 2 * size, size, self.depth, self.slab, row // height, tiles
-                ),
+                tile.prefetch(k, panel + 2 * size, size, self.depth, self.slab, number, tiles),
             )
 
     def transform_back(self, row: Value) -> None:
@@ -181,15 +177,15 @@ class _Winograd:
                 column = [
                     k.load(start + (6 * y + x) * self.plane, "int32", lanes) for y in range(6)
                 ]
-                for y, value in enumerate(_output_transform(column)):
-                    k.store(self.halfway + (6 * y + x) * pitch + offset, value)
+                for i, value in enumerate(_output_transform(column)):
+                    k.store(self.halfway + (6 * i + x) * pitch + offset, value)
         with k.loop(0, 4) as y, k.loop(0, pitch, 4 * lanes) as offset:
             line = [
                 k.load(self.halfway + (6 * y + x) * pitch + offset, "int32", lanes)
                 for x in range(6)
             ]
-            for x, value in enumerate(_output_transform(line)):
-                k.store(self.pixels + (4 * y + x) * pitch + offset, value * _INVERSE_OF_9 >> 6)
+            for i, value in enumerate(_output_transform(line)):
+                k.store(self.pixels + (4 * y + i) * pitch + offset, value * _INVERSE_OF_9 >> 6)
 
     def finish_patch(self, point: list[Value], column: Value) -> None:
         k, (image, top, left) = self.k, point

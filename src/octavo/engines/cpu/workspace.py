@@ -37,7 +37,7 @@ class Workspace:
         if size > len(self.memory):
             self.memory = allocate(size + size // 4)
         base = self.memory.ctypes.data
-        np.frombuffer(self.places, np.int64)[:] = plan.places + base * self.executable.in_arena
+        np.ctypeslib.as_array(self.places)[:] = plan.places + base * self.executable.in_arena
         self.places[0] = ctypes.addressof(self.job) + 8 * Job.FAULT
         self.job[Job.TABLE] = plan.table.ctypes.data
         self.job[Job.STEPS] = steps

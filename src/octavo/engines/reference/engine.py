@@ -29,7 +29,9 @@ class ReferenceEngine(Engine):
                     with np.errstate(all="ignore"):
                         getattr(run, step.kind)(step)
                 except _CheckFailed as failure:
-                    raise failed_check(self.program, index, *failure.args, inputs, sizes) from None
+                    raise failed_check(
+                        self.program, index, failure.args[0], inputs, sizes
+                    ) from None
         return [run.memory[x.buffer].reshape(run.ints(x.shape)) for x in self.program.outputs]
 
 
@@ -133,8 +135,8 @@ class _Run:
         right = weight.reshape(step.groups, len(weight) // step.groups, -1).swapaxes(1, 2)
         patches = np.stack(list(self.taps(step, self.array(step.input), step.zero_point)), axis=1)
         rows, taps, _ = patches.shape
-        left = patches.reshape(rows, taps, step.groups, -1).transpose(2, 0, 1, 3)
-        left = left.reshape(step.groups, rows, -1)
+        by_group = patches.reshape(rows, taps, step.groups, -1).transpose(2, 0, 1, 3)
+        left = by_group.reshape(step.groups, rows, -1)
         if step.input.dtype == "float32":
             total = float_product(left, right.astype(np.float32))
         else:  # Exact: every partial sum is an integer below 2^31.

@@ -37,6 +37,10 @@ def maximum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(a > b, a, b)
 
 
+def minimum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.where(a < b, a, b)
+
+
 def lowest(dtype: np.dtype) -> float:
     return -np.inf if dtype.kind == "f" else np.iinfo(dtype).min
 
@@ -102,13 +106,14 @@ PRIMITIVES: dict[str, Callable[..., np.ndarray]] = {
     "div": np.divide,
     "floordiv": np.floor_divide,
     "fma": fma,
-    "min": lambda a, b: np.where(a < b, a, b),
+    "min": minimum,
     "max": maximum,
     "neg": np.negative,
     "abs": np.abs,
     "sqrt": np.sqrt,
     "floor": np.floor,
     "round": np.rint,
+    "nearest": lambda x: cast(np.rint(np.where(x < 2**30, x, np.float32(2**30))), "int32"),
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,

@@ -26,7 +26,7 @@ def scalar_tensor(c: Context, value: Any, dtype: torch.dtype | None = None, **_:
     return full(c, (), value, dtype or torch.float32)
 
 
-@lowers("empty empty_strided")
+@lowers("empty empty_strided empty_permuted")
 def empty(c: Context, shape: Any, *_: Any, dtype: torch.dtype | None = None, **__: Any) -> Lazy:
     return full(c, shape, 0, dtype or torch.float32)
 

@@ -12,7 +12,7 @@ from octavo.lowering.values import Dequantized, Lazy, Quantized
 from octavo.program.dims import Dim, ceil_divide, is_nonnegative, maximum, minimum, product
 from octavo.program.views import View, with_item
 
-_TO_THE_END = 2**62
+_TO_THE_END = 2**63 - 1
 
 
 def moves(*names: str) -> Callable[[Callable[..., Lazy]], Callable[..., Lazy]]:
@@ -98,15 +98,23 @@ def _span(size: Dim, start: Dim | None, stop: Dim | None, step: Dim) -> tuple[Di
 def slice_axis(
     c: Context, x: Lazy, axis: int = 0, start: Any = None, stop: Any = None, step: Dim = 1
 ) -> Lazy:
+    if (start, stop) in ((None, 1), (0, 1)) or (
+        start == -1 and (stop is None or stop == _TO_THE_END)
+    ):
+        return _one(c, x, axis, start or 0)  # A length of exactly 1 can broadcast.
     return c.narrow(x, axis, *_span(x.shape[axis], start, stop, step), step)
 
 
 @moves("select")
 def select(c: Context, x: Lazy, axis: int, index: Dim) -> Lazy:
+    return squeeze(c, _one(c, x, axis, index), [axis])
+
+
+def _one(c: Context, x: Lazy, axis: int, index: Dim) -> Lazy:
     index = from_start(index, x.shape[axis])
     c.require(index, ">=", 0)
     c.require(x.shape[axis], ">=", index + 1)
-    return squeeze(c, c.narrow(x, axis, index, 1), [axis])
+    return c.narrow(x, axis, index, 1)
 
 
 @lowers("split_with_sizes")

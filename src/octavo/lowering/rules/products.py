@@ -178,13 +178,17 @@ def _in_integers(
 
     multipliers = np.float32(x.scale) * scales
     result = _scale(c, sums, c.spread(multipliers, layer.shape), bias)
-    with np.errstate(all="ignore"):
-        steps = np.rint((0 if bias is None else bias.astype(np.float64)) / multipliers)
-    # An int32 bias must fit beside the sum. Where it does not, the float bias serves.
-    if len(pieces) > 1 or not (np.abs(steps).ravel() + _bound(weight, reach) <= INT32_MAX).all():
+    if len(pieces) > 1:
         return result
-    biased = partial_sums[0].map(lambda s: s + c.spread(steps.astype(np.int32), layer.shape).expr)
-    return Scaled(layer.shape, result.expr, (Term(biased, 0, multipliers),))
+    offsets = np.zeros_like(multipliers) if bias is None else bias
+    with np.errstate(all="ignore"):
+        steps = np.rint(offsets.astype(np.float64) / multipliers)
+    fits = np.abs(steps) + layer.per_channel(_bound(weight, reach)) <= INT32_MAX
+    whole = c.spread(np.where(fits, steps, 0).astype(np.int32), layer.shape)
+    terms = [Term(partial_sums[0].map(lambda s: s + whole.expr), 0, multipliers)]
+    if not fits.all():  # A bias too large for int32, beside tiny weights, is a term of its own.
+        terms.append(Term(c.expand(1, layer.shape), 0, np.where(fits, np.float32(0), offsets)))
+    return Scaled(layer.shape, result.expr, tuple(terms))
 
 
 def _scale(c: Context, sums: Lazy, multiplier: Lazy, bias: np.ndarray | None) -> Lazy:

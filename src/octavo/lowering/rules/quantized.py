@@ -16,9 +16,8 @@ from octavo.lowering.values import (
     Term,
     Weight,
 )
-from octavo.program.expr import Expr, apply, const
-from octavo.program.functions import clamp
-from octavo.program.quantization import quantize_rows, require_number, round_to_integers
+from octavo.program.expr import Expr
+from octavo.program.quantization import centred, quantize_rows, require_number, round_to_grid
 
 _CHANNELS_LAST_READERS = ("convolution", "pool")
 
@@ -48,31 +47,13 @@ def with_storage(c: Context, like: Quantized | Dequantized, storage: Lazy) -> La
     if isinstance(like, Quantized):
         return _quantized(storage, like.dtype, like.limits)
     source = _quantized(storage, like.source.dtype, like.source.limits)
-    return dequantize_per_tensor(c, source, like.scale, like.zero_point - source.shift)
+    return _dequantized(c, source, like.terms[0].scale, like.zero_point)
 
 
-def centred(integers: Expr, zero_point: Any) -> Expr:
-    """`float32(integers - zero_point)`, with the difference exact."""
-    if isinstance(zero_point, int) and zero_point == 0:
-        return integers.to("float32")
-    wide = "int64" if integers.dtype in ("int32", "int64") else "int32"
-    offset = zero_point.to(wide) if isinstance(zero_point, Expr) else zero_point
-    return (integers.to(wide) - offset).to("float32")
-
-
-def _round(steps: Expr, zero_point: Any, low: int, high: int, dtype: str) -> Expr:
-    """`steps` rounded, moved by the zero point and clamped to `low..high`, as stored."""
-    dtype, shift = _storage(dtype)
-    point = zero_point if isinstance(zero_point, Expr) else const(zero_point, "int32")
-    if dtype == "int32":  # Floats cannot hold these limits, so the clamp is in integers.
-        whole = apply("round", clamp(steps, -(2.0**33), 2.0**33)).to("int64")
-        return clamp(whole + point.to("int64"), low, high).to(dtype)
-    if isinstance(zero_point, Expr):
-        limits = [(limit - point).to("float32") for limit in (low, high)]
-        return round_to_integers(steps, *limits, point + shift).to(dtype)  # type: ignore[call-arg]
-    return round_to_integers(steps, low - zero_point, high - zero_point, zero_point + shift).to(
-        dtype
-    )
+def _round(steps: Expr, zero_point: Expr | int, low: int, high: int, dtype: str) -> Expr:
+    """`steps` on the grid of `dtype`, as stored."""
+    held, shift = _storage(dtype)
+    return round_to_grid(steps, zero_point + shift, low + shift, high + shift, held)
 
 
 def _readers_order(c: Context, x: Lazy) -> tuple[int, ...]:
@@ -99,7 +80,7 @@ def quantize_per_tensor(
             [np.float32(term.scale) / step for term in x.terms] if isinstance(x, Scaled) else []
         )
         # With a huge ratio two terms could be infinities of either sign, and their sum NaN.
-        if isinstance(x, Scaled) and all((ratio < 2.0**64).all() for ratio in ratios):
+        if isinstance(x, Scaled) and all((abs(ratio) < 2.0**64).all() for ratio in ratios):
             parts = [
                 centred(term.integers.expr, term.zero_point) * c.spread(ratio, x.shape).expr
                 for term, ratio in zip(x.terms, ratios, strict=True)
@@ -120,8 +101,12 @@ def dequantize_per_tensor(c: Context, q: Any, scale: float, zero_point: int) -> 
     if isinstance(q, np.ndarray):
         return Weight(q, step, np.array(zero_point))
     source = _as_quantized(c, q)
-    term = Term(source.storage, zero_point + source.shift, step)
-    value = centred(term.integers.expr, term.zero_point) * c.spread(step, source.shape).expr
+    return _dequantized(c, source, step, zero_point + source.shift)
+
+
+def _dequantized(c: Context, source: Quantized, scale: np.ndarray, stored_zero: int) -> Dequantized:
+    value = centred(source.storage.expr, stored_zero) * c.spread(scale, source.shape).expr
+    term = Term(source.storage, stored_zero, scale)
     return Dequantized(source.shape, value, (term,), source=source)
 
 

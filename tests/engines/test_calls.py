@@ -1,0 +1,118 @@
+"""An engine among its callers: bad input, new sizes, threads, fork and the code cache."""
+
+import copy
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from small_programs import everything, sample
+
+from octavo import OctavoError
+from octavo.engines.cpu import code_cache, compiler
+from octavo.engines.loading import create_engine
+from octavo.program.file import write_program
+
+
+@pytest.fixture(scope="module", params=["cpu", "reference"])
+def engine(request):
+    return create_engine(everything(), request.param)
+
+
+def poke(array, value):
+    array = array.copy()
+    array.flat[-1] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda ids, image: (poke(ids, 50), image), "table, which takes 0 to 49: ids holds .* 50"),
+        (lambda ids, image: (poke(ids, -(2**62)), image), "ids holds -"),
+        (lambda ids, image: (ids, poke(image, np.nan)), "image holds NaN"),
+        (lambda ids, image: (ids, image.astype(float)), "image is float64"),
+        (lambda ids, image: (ids.tolist(), image), "ids"),
+        (lambda ids, image: (ids[0], image), "ids has shape"),
+        (lambda ids, image: (ids, image[:, :2]), "image has shape"),
+        (lambda ids, image: (ids, image[..., :1]), r"image.shape\[3\] is 1"),
+        (lambda ids, image: (ids[:, :0], image), r"ids.shape\[1\] is 0"),
+    ],
+)
+def test_bad_input_is_named_and_does_no_harm(engine, spoil, message):
+    before = engine(*sample())["scores"]
+    with pytest.raises(OctavoError, match=message):
+        engine(*spoil(*sample()))
+    np.testing.assert_array_equal(engine(*sample())["scores"], before)
+
+
+def test_a_sample_does_not_depend_on_its_batch_or_on_its_strides(engine):
+    ids, image = sample(batch=7, length=9, size=11)
+    together = engine(ids, np.asfortranarray(image))["scores"]
+    for row in range(7):
+        alone = engine(ids[row : row + 1], image[row : row + 1])["scores"]
+        np.testing.assert_array_equal(alone, together[row : row + 1])
+    assert engine(ids[:0], image[:0])["scores"].shape == (0, 16)
+
+
+def test_torch_in_gives_torch_out(engine):
+    ids, image = map(torch.from_numpy, sample())
+    scores = copy.deepcopy(engine)(image=image.requires_grad_(), ids=ids)["scores"]
+    assert torch.equal(scores, torch.from_numpy(engine(*sample())["scores"]))
+
+
+def test_a_new_size_compiles_nothing_and_spares_earlier_outputs():
+    engine = create_engine(everything())
+    first = engine(*sample())["pixels"]
+    kept, compiled = first.copy(), len(compiler._libraries)
+    assert engine(*sample(5, 70, 33, seed=1))["scores"].shape == (5, 16)
+    assert len(compiler._libraries) == compiled
+    np.testing.assert_array_equal(first, kept)
+
+
+def test_eight_threads_share_one_engine():
+    engine = create_engine(everything(), threads=3)
+    calls = [sample(1 + n % 4, 3 + n, 40, seed=n) for n in range(16)]
+    expected = [engine.run(inputs)[0] for inputs in calls]
+    with ThreadPoolExecutor(8) as pool:
+        for outputs, want in zip(pool.map(engine.run, calls * 20), expected * 20, strict=True):
+            np.testing.assert_array_equal(outputs[0], want)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("OCTAVO_ISA", "mmx"), ("OCTAVO_THREADS", "0"), ("OCTAVO_THREADS", "two")]
+)
+def test_a_bad_setting_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(OctavoError, match=name):
+        create_engine(everything())
+
+
+def test_fork_after_use_and_exit_with_busy_workers(tmp_path):
+    write_program(everything(), tmp_path / "model")
+    script = f"""
+import os, threading, numpy as np, octavo
+engine = octavo.load({str(tmp_path / "model")!r}, threads=3)
+inputs = [np.ones((4, 60), np.int64), np.ones((4, 3, 64, 64), np.float32)]
+expected = engine.run(inputs)[0]
+if (child := os.fork()) == 0:
+    os._exit(int((engine.run(inputs)[0] != expected).any() or threading.active_count() != 3))
+assert os.waitpid(child, 0)[1] == 0
+engine.run(inputs)
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=100).returncode == 0
+
+
+def test_the_code_cache_ignores_damage_and_folders_that_others_can_write(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCTAVO_CACHE_DIR", str(tmp_path))
+    code_cache.keep("key", b"code")
+    assert code_cache.fetch("key") == b"code"
+    os.chmod(code_cache.cache_folder(), 0o777)
+    assert code_cache.fetch("key") is None
+    os.chmod(code_cache.cache_folder(), 0o700)
+    (entry,) = code_cache.cache_folder().iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert code_cache.fetch("key") is None

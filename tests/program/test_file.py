@@ -1,0 +1,139 @@
+import json
+import os
+import random
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from small_programs import everything, sample
+
+import octavo
+from octavo.engines.loading import create_engine
+from octavo.program import file
+from octavo.program.encoding import encode
+from octavo.program.file import read_program, write_program
+from octavo.program.steps import Product
+from octavo.program.verify import verify
+
+
+@pytest.fixture
+def saved(tmp_path):
+    write_program(everything(), tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+def rewrite(path, structure, version=file.FORMAT_VERSION):
+    """Save another structure with a checksum that is right."""
+    text, constants = json.dumps(structure), everything().constants
+    header = {"version": str(version), "program": text, "checksum": file._checksum(text, constants)}
+    safetensors.numpy.save_file(constants, path, {f"octavo.{k}": v for k, v in header.items()})
+
+
+def test_a_saved_model_gives_the_same_bits_where_torch_cannot_be_imported(saved, tmp_path):
+    np.savez(tmp_path / "in.npz", *sample())
+    script = f"""
+import sys; sys.modules["torch"] = None
+import numpy as np, octavo
+np.savez("out.npz", **octavo.load({saved.name!r})(*np.load("in.npz").values()))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path)
+    assert {step.kind for step in everything().steps} == {
+        "loop",
+        "product",
+        "pool",
+        "matmul",
+        "attention",
+        "recurrence",
+    }
+    for name, expected in create_engine(everything(), "reference")(*sample()).items():
+        np.testing.assert_array_equal(np.load(tmp_path / "out.npz")[name], expected)
+
+
+def test_reading_keeps_the_whole_structure(saved):
+    assert encode(read_program(saved)) == json.loads(json.dumps(encode(everything())))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
+        (lambda data: data[: len(data) // 2], "damaged"),
+        (lambda data: b"", "damaged"),
+        (lambda data: safetensors.numpy.save({"w": np.ones(3)}), "no Octavo model"),
+    ],
+)
+def test_a_damaged_file_is_refused(saved, damage, message):
+    saved.write_bytes(damage(saved.read_bytes()))
+    with pytest.raises(octavo.OctavoError, match=message):
+        octavo.load(saved)
+
+
+def test_a_missing_file_a_newer_version_and_an_unknown_device(saved):
+    with pytest.raises(octavo.OctavoError, match="no file"):
+        octavo.load(saved.with_name("other"))
+    with pytest.raises(octavo.OctavoError, match="no device 'tpu'"):
+        octavo.load(saved, device="tpu")
+    rewrite(saved, {}, file.FORMAT_VERSION + 1)
+    with pytest.raises(octavo.OctavoError, match="Upgrade"):
+        octavo.load(saved)
+
+
+def test_a_failed_save_leaves_the_old_file_and_no_other(saved, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(octavo.OctavoError, match="No space"):
+        write_program(everything(), saved)
+    assert saved.read_bytes() == before
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_the_verifier_refuses_a_read_past_the_end_and_a_sum_that_overflows():
+    program = everything()
+    index, step = next(
+        (i, x)
+        for i, x in enumerate(program.steps)
+        if isinstance(x, Product) and x.input.dtype == "uint8"
+    )
+
+    def with_step(changed):
+        return replace(
+            program, steps=(*program.steps[:index], changed, *program.steps[index + 1 :])
+        )
+
+    with pytest.raises(octavo.OctavoError, match="malformed"):
+        verify(with_step(replace(step, input=replace(step.input, offset=1))))
+    with pytest.raises(octavo.OctavoError, match="malformed"):
+        verify(with_step(replace(step, zero_point=2**24)))
+
+
+def leaves(data):
+    for key, item in data.items() if isinstance(data, dict) else enumerate(data):
+        yield from leaves(item) if isinstance(item, dict | list) else [(data, key)]
+
+
+def test_a_mutated_structure_is_refused_or_runs_safely(saved):
+    rng, original, outcomes = (
+        random.Random(0),
+        json.dumps(encode(replace(everything(), metadata={}))),
+        set(),
+    )
+    for _ in range(int(os.environ.get("OCTAVO_TEST_MUTATIONS", "200"))):
+        structure = json.loads(original)
+        places = list(leaves(structure))
+        (holder, key), (other, other_key) = rng.sample(places, 2)
+        old = holder[key]
+        nearby = old + rng.choice([-1, 1, 16]) if type(old) is int else f"#{rng.randrange(40)}"
+        holder[key] = rng.choice([nearby, nearby, other[other_key], 0, -1, 2**40, None, [], "x"])
+        rewrite(saved, structure)
+        try:
+            octavo.load(saved).run(sample())
+            outcomes.add("ran")
+        except octavo.OctavoError:
+            outcomes.add("refused")
+    assert outcomes == {"ran", "refused"}

@@ -1,0 +1,46 @@
+"""A small Program with a step of every kind, made once for the tests of files and engines."""
+
+import functools
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import octavo
+
+
+class Everything(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.conv = nn.Embedding(50, 16), nn.Conv2d(3, 16, 3, padding=1)
+        self.depthwise = nn.Conv2d(16, 16, 3, padding=1, groups=16)
+        self.gru, self.norm, self.mix = (
+            nn.GRU(16, 16, batch_first=True),
+            nn.LayerNorm(16),
+            nn.Linear(16, 16),
+        )
+
+    def forward(self, ids, image):
+        pixels = self.depthwise(F.max_pool2d(self.conv(image).relu(), 2)).mean((2, 3))
+        tokens = self.norm(self.gru(self.table(ids))[0] + pixels[:, None])
+        heads = (tokens @ tokens.mT @ tokens)[:, None]
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, (ids > 0)[:, None, None])
+        return {"scores": self.mix(mixed[:, 0])[:, 0], "pixels": pixels}
+
+
+def sample(batch=2, length=5, size=8, seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        rng.integers(1, 50, (batch, length)),
+        rng.standard_normal((batch, 3, size, size), np.float32),
+    ]
+
+
+@functools.cache
+def everything():
+    torch.manual_seed(0)
+    example = tuple(map(torch.from_numpy, sample()))
+    prepared = octavo.prepare(Everything(), example)
+    prepared(*example)
+    return octavo.convert(prepared).program
