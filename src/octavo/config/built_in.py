@@ -18,10 +18,14 @@ from octavo.tensor.dtypes import qint8, qint16, quint8
 _DYNAMIC_BOUNDS = AccumulatorBounds(pair_sum=128, weight_group_norm=159, activation_group_norm=205)
 _STATIC_BOUNDS = AccumulatorBounds(pair_sum=128, weight_group_norm=127)
 
-_WEIGHT = DTypeWithConstraints(dtype=qint8, zero_point_exact_match=0)
-_WEIGHT_ONLY = DTypeConfig(weight_dtype=_WEIGHT)
-_STATIC = [DTypeConfig(input_dtype=each, weight_dtype=_WEIGHT) for each in (quint8, qint8, qint16)]
-_DYNAMIC = [replace(each, is_dynamic=True) for each in _STATIC[1:]]
+_WEIGHTS = (qint8, quint8)
+_WEIGHT_ONLY = [DTypeConfig(weight_dtype=weight) for weight in _WEIGHTS]
+_STATIC = [
+    DTypeConfig(input_dtype=activation, weight_dtype=weight)
+    for weight in _WEIGHTS
+    for activation in (quint8, qint8, qint16)
+]
+_DYNAMIC = [replace(each, is_dynamic=True) for each in _STATIC if each.input_dtype is not quint8]
 _READS_BYTES = [DTypeConfig(input_dtype=quint8), DTypeConfig(input_dtype=qint8)]
 
 _AVERAGES = [f"{kind}avg_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)]
@@ -32,19 +36,24 @@ _MOVES = [
 ]
 
 
+def _bounded(dtypes: DTypeConfig, bounds: AccumulatorBounds) -> DTypeConfig:
+    symmetric = DTypeWithConstraints(dtype=qint8, zero_point_exact_match=0)
+    return replace(dtypes, weight_dtype=symmetric, accumulator=bounds)
+
+
 def _engine_backend(name: str, *, bounded: bool) -> BackendConfig:
     """Outputs are float: the engines fuse the next reader's quantize into the op that writes."""
-    static, dynamic = [*_STATIC, _WEIGHT_ONLY], _DYNAMIC
+    static, dynamic = _STATIC + _WEIGHT_ONLY, _DYNAMIC
     if bounded:
-        static = [*(replace(each, accumulator=_STATIC_BOUNDS) for each in static[:2]), *static]
-        dynamic = [replace(dynamic[0], accumulator=_DYNAMIC_BOUNDS), *dynamic]
+        static = [_bounded(each, _STATIC_BOUNDS) for each in static[:2]] + static
+        dynamic = [_bounded(dynamic[0], _DYNAMIC_BOUNDS), *dynamic]
     norms, relus = [(), ("batch_norm",)], [(), ("relu",), ("relu6",)]
     adds = [(), ("add",)]
     tails = [(*norm, *add, *relu) for norm in norms for add in adds for relu in relus]
     dtypes: dict[tuple[str, ...], list[DTypeConfig]] = {
         **{("linear", *norm, *relu): dynamic + static for norm in norms for relu in relus},
         **{(conv, *tail): static for conv in CONVOLUTIONS for tail in tails},
-        ("embedding",): [DTypeConfig(), _WEIGHT_ONLY],
+        ("embedding",): [DTypeConfig(), *_WEIGHT_ONLY],
         **{("add", *relu): _READS_BYTES for relu in relus},
         **{(op,): _READS_BYTES for op in _AVERAGES},
     }

@@ -11,6 +11,7 @@ from octavo.errors import OctavoError
 CONVOLUTIONS = tuple(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
 WEIGHTED = frozenset({"linear", "embedding", "convolution", *CONVOLUTIONS})
 
+_PADS = ("Zero", "Constant", "Reflection", "Replication", "Circular")
 # Spellings that capture turns into another op.
 _SAME_AS = {
     "add": ["iadd"],
@@ -20,7 +21,9 @@ _SAME_AS = {
     "batch_norm": ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"],
     "cat": ["concat", "concatenate"],
     "interpolate": ["Upsample", "UpsamplingNearest2d", "UpsamplingBilinear2d"],
-    "pad": ["constant_pad_nd", "ZeroPad1d", "ZeroPad2d", "ZeroPad3d"],
+    "pad": ["constant_pad_nd", *(f"{kind}Pad{rank}d" for kind in _PADS for rank in (1, 2, 3))],
+    "floor_divide": ["floordiv"],
+    "instance_norm": ["InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"],
     "permute": ["transpose", "movedim", "t"],
     "reshape": ["view", "flatten", "unflatten"],
 }

@@ -134,28 +134,34 @@ class _Conversion:
             return pairs[arguments]
 
         if is_written:
-            before = pair(before, _static(self.params[tensor, None]))
+            before = pair(before, ops.per_tensor_arguments(self.params[tensor, None]))
         for reader in list(node.users):
             value = before
             if (tensor, reader) in self.flow.reads:
                 params = self.params.get((tensor, reader))
-                rows = params is None and self.layers[reader].row_arguments()
-                value = pair(before, rows or _static(params))
+                if params is None:
+                    value = pair(before, self.layers[reader].row_arguments())
+                else:
+                    value = pair(before, ops.per_tensor_arguments(params))
             reader.replace_input_with(node, value)
         self.module.graph.erase_node(node)
 
     def _round_trip(self, x: Node, arguments: tuple[Any, ...], site: Node) -> Node:
         """`arguments` are those of `quantize_per_row` or of `quantize_per_tensor`."""
-        dtype = arguments[-1]
+        name, dtype = source(site).name, arguments[-1]
+
+        def call(suffix: str, target: Any, *operands: Any, dtype: Any = torch.float32) -> Node:
+            return tag(self._call(f"{name}_{suffix}", target, operands, site), site, dtype)
+
         if len(arguments) == 3:
-            both = self._call(site, ops.quantize_per_row, (x, *arguments), None)
-            rows = self._call(site, operator.getitem, (both, 0), dtype)
-            scales = self._call(site, operator.getitem, (both, 1))
+            both = call("rows", ops.quantize_per_row, x, *arguments, dtype=None)
+            rows = call("quantized", operator.getitem, both, 0, dtype=dtype)
+            scales = call("scales", operator.getitem, both, 1)
             for key in scales.meta.keys() & {"shape", "dims"}:
                 scales.meta[key] = (*scales.meta[key][:-1], 1)
-            return self._call(site, ops.dequantize_per_row, (rows, scales))
-        integers = self._call(site, ops.quantize_per_tensor, (x, *arguments), dtype)
-        return self._call(site, ops.dequantize_per_tensor, (integers, *arguments[:2]))
+            return call("dequantized", ops.dequantize_per_row, rows, scales)
+        integers = call("quantized", ops.quantize_per_tensor, x, *arguments, dtype=dtype)
+        return call("dequantized", ops.dequantize_per_tensor, integers, *arguments[:2])
 
     def _store_weight(self, layer: Layer, weight: QuantizedWeight) -> None:
         if bias := _quantized_bias(layer, weight, self.params):
@@ -172,29 +178,25 @@ class _Conversion:
             if torch.equal(integers, other):
                 return node
 
-        def store(suffix: str, tensor: Tensor) -> Node:
-            return add_constant(self.module, f"{source(old).name}_{suffix}", tensor.clone(), site)
+        name = source(old).name
 
-        target, stored = ops.dequantize_per_tensor, store("integers", integers)
+        def store(suffix: str, tensor: Tensor) -> Node:
+            return add_constant(self.module, f"{name}_{suffix}", tensor.clone(), site)
+
+        target, stored = ops.dequantize_per_tensor, store("quantized", integers)
         if params.axis is None:
-            rest: tuple[Any, ...] = _static(params)[:2]
+            rest: tuple[Any, ...] = ops.per_tensor_arguments(params)[:2]
         else:
             target = ops.dequantize_per_channel
             scales, zero_points = map(torch.from_numpy, params[:2])
             rest = store("scales", scales), store("zero_points", zero_points), params.axis
-        node = tag(self._call(site, target, (stored, *rest)), stored, torch.float32)
-        alike.append((integers, node))
+        node = self._call(f"{name}_dequantized", target, (stored, *rest), site)
+        alike.append((integers, tag(node, stored, torch.float32)))
         return node
 
-    def _call(self, site: Node, target: Any, arguments: Any, dtype: Any = torch.float32) -> Node:
-        with self.module.graph.inserting_before(site):
-            return tag(self.module.graph.call_function(target, arguments), site, dtype)
-
-
-def _static(params: Any) -> tuple[Any, ...]:
-    """What `quantize_per_tensor` takes after the tensor."""
-    limits = params.quant_min, params.quant_max, ops.storage_dtype(params.dtype)
-    return float(params.scale), int(params.zero_point), *limits
+    def _call(self, name: str, target: Any, arguments: tuple[Any, ...], before: Node) -> Node:
+        with self.module.graph.inserting_before(before):
+            return self.module.graph.create_node("call_function", target, arguments, name=name)
 
 
 def _quantized_bias(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from octavo.errors import OctavoError
 from octavo.tensor.dtypes import QDType
+from octavo.tensor.qparams import QParams
 
 _LIBRARY = torch.library.Library("octavo", "DEF")
 _SMALLEST_PEAK = 2.0**-100
@@ -19,6 +20,12 @@ _SMALLEST_PEAK = 2.0**-100
 
 def storage_dtype(dtype: QDType) -> torch.dtype:
     return getattr(torch, dtype.value)
+
+
+def per_tensor_arguments(params: QParams) -> tuple[float, int, int, int, torch.dtype]:
+    """What `quantize_per_tensor` takes after the tensor. Dequantizing takes the first two."""
+    limits = params.quant_min, params.quant_max, storage_dtype(params.dtype)
+    return float(params.scale), int(params.zero_point), *limits
 
 
 def accumulator_groups(rows: Tensor) -> Tensor:

@@ -56,9 +56,10 @@ def _matches(graph: Graph, mapping: QConfigMapping) -> Iterator[tuple[Node, list
         paths = _lineage(node)
         ranks: dict[tuple[str, Any], int] = {}
         for key in mapping.object_type:
-            if _is_class(node, key) or _is_op(node, key):
-                # A class of the user's own is more exact than the op that it calls.
-                ranks["object_type", key] = _is_class(node, key) and len(key.__mro__)
+            if _is_class(node, key):
+                ranks["object_type", key] = len(key.__mro__)  # The nearest base class wins.
+            elif _is_op(node, key):
+                ranks["object_type", key] = -isinstance(key, type)
         for order, key in enumerate(mapping.module_name_regex):
             if any(re.match(key, path) for path in paths[1:] or paths):
                 ranks["module_name_regex", key] = -order

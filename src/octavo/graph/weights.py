@@ -59,15 +59,15 @@ def quantize_weight(
 
 
 def quantize(x: Tensor, params: QParams) -> Tensor:
-    limits = params.quant_min, params.quant_max, ops.storage_dtype(params.dtype)
     if params.axis is None:
-        return ops.quantize_per_tensor(x, float(params.scale), int(params.zero_point), *limits)
+        return ops.quantize_per_tensor(x, *ops.per_tensor_arguments(params))
+    limits = params.quant_min, params.quant_max, ops.storage_dtype(params.dtype)
     return ops.quantize_per_channel(x, *_tensors(params), params.axis, *limits)
 
 
 def dequantize(integers: Tensor, params: QParams) -> Tensor:
     if params.axis is None:
-        return ops.dequantize_per_tensor(integers, float(params.scale), int(params.zero_point))
+        return ops.dequantize_per_tensor(integers, *ops.per_tensor_arguments(params)[:2])
     return ops.dequantize_per_channel(integers, *_tensors(params), params.axis)
 
 

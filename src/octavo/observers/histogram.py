@@ -107,7 +107,10 @@ class PercentileObserver(HistogramObserver):
 
 
 class L2Observer(HistogramObserver):
-    """Chooses the range with the least squared error, from clipping and rounding together."""
+    """Chooses the range with the least squared error, from clipping and rounding together.
+
+    Rounding errors are taken to be spread evenly over a step.
+    """
 
     def limits(self, counts: Tensor, edges: Tensor) -> Tensor:
         centres, ends = (edges[..., :-1] + edges[..., 1:]) / 2, edges[..., 1:]

@@ -1,0 +1,111 @@
+"""Time the tensor functions and the L2 observer beside PyTorch's.
+
+python -m benchmarks.toolkit [--only tensors|observer] [--data DIR]
+"""
+
+import argparse
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import octavo
+from benchmarks.workloads import workload
+from octavo.graph.layers import activation_observers
+
+LARGE, SMALL = 16_000_000, 100
+PAUSE = 0.05  # Lets the other runtime's idle threads stop spinning.
+
+
+def medians(calls: dict[str, Callable[[], Any]], rounds: int, repeats: int) -> dict[str, float]:
+    """Seconds a call, taking turns."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            time.sleep(PAUSE)
+            call()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            times[name].append((time.perf_counter() - start) / repeats)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def race_tensors(count: int, repeats: int, unit: str) -> None:
+    x = torch.randn(100, count // 100)
+    scales, points = torch.rand(100, dtype=torch.float64) / 50 + 0.01, torch.zeros(100).long()
+    forms = {
+        "per tensor": ("quantize_per_tensor", (x, 0.02, 128), "quint8"),
+        "per channel": ("quantize_per_channel", (x, scales, points, 0), "qint8"),
+    }
+    for form, (name, arguments, dtype) in forms.items():
+        quantizers = {
+            library.__name__: partial(getattr(library, name), *arguments, getattr(library, dtype))
+            for library in (octavo, torch)
+            if hasattr(library, name)
+        }
+        dequantizers = {library: call().dequantize for library, call in quantizers.items()}
+        for action, calls in (("quantize", quantizers), ("dequantize", dequantizers)):
+            # Either way five bytes a value are read or written, as in a copy of 2.5.
+            calls["copy"] = np.ones(count * 5 // 2, np.uint8).copy
+            seconds = medians(calls, rounds=7, repeats=repeats)
+            scale = 1e3 if unit == "ms" else 1e6
+            cells = "  ".join(f"{who} {t * scale:7.2f} {unit}" for who, t in seconds.items())
+            print(f"{action:10} {form:11} {count:>10,} values  {cells}")
+
+
+def race_observers(data: str | None, samples: int) -> None:
+    """Calibrate ResNet-50's activations and choose their parameters, with each kind of observer."""
+    from torch.ao.quantization import HistogramObserver
+
+    work = workload("resnet50", data)
+    batches = work.task.calibration(batch_size=4)[: samples // 4]
+    weight = octavo.MinMaxObserver(dtype=octavo.qint8, symmetric=True, axis=0)
+    qconfig = octavo.QConfig(activation=octavo.L2Observer(), weight=weight)
+    observed = octavo.insert_observers(octavo.capture(work.model, batches[0]), qconfig)
+    ours = activation_observers(observed)
+    names = [name for name, child in observed.named_children() if child in ours]
+
+    def calibrate(make: Callable[[], Any]) -> float:
+        observers = [make() for _ in names]
+        for name, observer in zip(names, observers, strict=True):
+            setattr(observed, name, observer)
+        start = time.perf_counter()
+        for batch in batches:
+            observed(**batch)
+        for observer in observers:
+            getattr(observer, "calculate_qparams", dict)()
+        return time.perf_counter() - start
+
+    calibrate(torch.nn.Identity)
+    kinds = {
+        "no observer": torch.nn.Identity,
+        "octavo": octavo.L2Observer,
+        "torch": HistogramObserver,
+    }
+    cells = "  ".join(f"{who} {calibrate(make):.2f} s" for who, make in kinds.items())
+    print(f"ResNet-50, {4 * len(batches)} images, {len(names)} observers  {cells}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["tensors", "observer"])
+    parser.add_argument("--data", help="as for benchmarks.race; synthetic images without it")
+    parser.add_argument("--samples", type=int, default=32)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")  # PyTorch has deprecated everything that is timed here.
+    torch.set_grad_enabled(False)
+    if options.only != "observer":
+        race_tensors(LARGE, repeats=3, unit="ms")
+        race_tensors(SMALL, repeats=1000, unit="us")
+    if options.only != "tensors":
+        race_observers(options.data, options.samples)
+
+
+if __name__ == "__main__":
+    main()
