@@ -6,7 +6,7 @@ import numpy as np
 
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, round_up, split_evenly
-from octavo.engines.cpu.rows import CHUNK, Chunk, Row, Strip, for_chunks
+from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks
 from octavo.engines.cpu.windows import filler, finish_row, output_rows, positions
 from octavo.program.dims import Dim, fixed, product
 from octavo.program.steps import Pool, Product, total_dtype
@@ -143,7 +143,7 @@ def _slide(k: Kernel, step: Product | Pool, outside: float, combine: _Combine) -
             position.for_taps(note)
             inner_is_made.set(inner_is_made.get() | is_inner)
         for_chunks(k, channels, False, reduce)
-        finish_row(k, step, first + index, 0, Row(1, channels, channels), sums)
+        finish_row(k, step, first + index, 0, channels, sums)
     k.charge(Phase.GEMM if isinstance(step, Product) else Phase.OTHER)
 
     def schedule(size: Callable[[Dim], int], threads: int) -> Split:

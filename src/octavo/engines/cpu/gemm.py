@@ -14,17 +14,18 @@ import numpy as np
 from octavo.engines.cpu.bands import FEWEST_ROWS, Band, LiveBand, most_rows
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
-from octavo.engines.cpu.rows import CHUNK, Row
 from octavo.engines.cpu.short_sums import largest_square_norm
+from octavo.engines.cpu.strips import CHUNK
 from octavo.engines.cpu.tiles import ROWS, Matrix, tile_rows
 from octavo.engines.cpu.weights import PackedWeights
-from octavo.engines.cpu.windows import finish_row
+from octavo.engines.cpu.windows import finish_row, slab_columns
 from octavo.program.dims import Dim
 from octavo.program.steps import Product
 
 _WIDEST_SLAB = 256
 _PITCH = 4 * _WIDEST_SLAB + LINE
-_SLAB_BYTES = 24 << 10
+_SLAB_BYTES = 24 << 10, 50 << 10
+_FEW_ROWS = 2
 _SMALLEST_SHARED_WORK = 100_000
 
 
@@ -40,11 +41,7 @@ class _Gemm:
         )
         self.k = k = Kernel(f"gemm_{(weights.short_tile or weights.tile).kind}", shop, index)
         k.note = weights.note
-        self.panel_bytes, unit = weights.panels[0].nbytes, math.lcm(64, weights.tile.columns)
-        fitting = min(_SLAB_BYTES * weights.tile.columns // self.panel_bytes, _WIDEST_SLAB)
-        self.slab = min(
-            max(unit, fitting // unit * unit), round_up(weights.columns, weights.tile.columns)
-        )
+        self.panel_bytes, self.slab = weights.panels[0].nbytes, _slab_width(weights)
         self.slabs = -(-weights.columns // self.slab)
         k.schedule = functools.partial(_schedule, step, weights.depth, self.slabs)
         self.sums = Matrix(k.scratch(ROWS * _PITCH), _PITCH)
@@ -64,7 +61,9 @@ class _Gemm:
         """Note for each tile whether it may use short sums."""
         k, band, weights = self.k, self.band, self.weights
         if weights.short_tile:
-            with tile_rows(k, band.count) as (_, row, rows):
+            # A row or two wait for the weights, and do better without reading the seeds too.
+            k.store(self.verdicts, k.value(False, "bool"))
+            with k.when(band.count > _FEW_ROWS), tile_rows(k, band.count) as (_, row, rows):
                 left = band.matrix.from_row(row)
                 norm = largest_square_norm(k, left, rows, weights.depth, self.step.zero_point)
                 k.store(self.verdicts + row, norm <= k.argument(weights.short_limit))
@@ -72,7 +71,7 @@ class _Gemm:
     def multiply(self, number: Value, row: Value, rows: Value, column: Value) -> None:
         k, band, weights, tile = self.k, self.band, self.weights, self.weights.tile
         columns = weights.columns
-        width = k.minimum(self.slab, columns - column) if columns % self.slab else self.slab
+        width = slab_columns(k, columns, self.slab, column)
         panel = self.group * (len(weights.panels) // self.step.groups) + column // tile.columns
 
         def part(name: str, table: np.ndarray) -> Value:
@@ -83,7 +82,7 @@ class _Gemm:
         if weights.short_tile:
             short = k.load(self.verdicts + row, "bool")
             k.count(Phase.TILES, 1)
-            k.count(Phase.SLOW_TILES, (~short).to("int64"))
+            k.count(Phase.SLOW_TILES, (~short & (band.count > _FEW_ROWS)).to("int64"))
             function = k.select(short, weights.short_tile.address(k), function)
             if seeds is not None:
                 seeds = k.select(short, part("short seeds", weights.short_seeds), seeds)
@@ -93,11 +92,20 @@ class _Gemm:
         operands = band.matrix.from_row(row), Matrix(panels, self.panel_bytes), self.sums
         tile.multiply(k, (rows, weights.depth, width), *operands, ahead, seeds, function)
         k.charge(Phase.GEMM)
-        span = Row(1, width, self.slab, whole=columns % CHUNK == self.slab % CHUNK == 0)
         with k.loop(0, rows) as line:
             place = band.output_row(row + line), self.group * columns + column
-            finish_row(k, self.step, *place, span, self.sums.row(line))
+            finish_row(k, self.step, *place, width, self.sums.row(line))
         k.charge(Phase.EPILOGUE)
+
+
+def _slab_width(weights: PackedWeights) -> int:
+    """As many columns as stay in L1. Failing that, 64, which fill a line of the output, or else
+    as many as leave room in L2 for the band and the next slab."""
+    panel, column_bytes = weights.tile.columns, weights.panels[0].nbytes // weights.tile.columns
+    in_l1, in_l2 = (size // column_bytes for size in _SLAB_BYTES)
+    wanted = min(in_l1 // 64 * 64, _WIDEST_SLAB) or min(64, in_l2)
+    unit = math.lcm(panel, CHUNK)
+    return min(max(unit, wanted // unit * unit), round_up(weights.columns, panel))
 
 
 def _schedule(

@@ -1,15 +1,19 @@
 """The kernel of a Loop step: pointwise ops, broadcasts, strided copies, gathers and reductions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
-from octavo.engines.cpu.builder import Index
+from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, split_evenly
-from octavo.engines.cpu.rows import CHUNK, Row, Target, emit_row, strips, view_strip
+from octavo.engines.cpu.rows import Row, Rows, emit_rows, strips
+from octavo.engines.cpu.strips import CHUNK, view_strip
 from octavo.program.dims import Dim, ceil_divide, product, typical
-from octavo.program.expr import ROW_OPS, const
+from octavo.program.expr import REDUCTIONS, ROW_OPS, const
 from octavo.program.steps import Loop, expressions, reads, writes
 
 _SEGMENT = 2048  # Rows without a reduction are cut into pieces of this length, to share them out.
+_MOST_TOGETHER = 16  # Rows that go through a reduction's passes together, if they fit a segment.
 
 
 def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
@@ -21,32 +25,42 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
     cut = not by_rows and not (isinstance(length, int) and length <= _SEGMENT)
     sizes = (*(size for _, size in outer), *([ceil_divide(length, _SEGMENT)] if cut else []))
 
+    values, first = [store.value for store in step.stores], k.task * k.span
+    once = [number for number, store in enumerate(step.stores) if store.view.shape != step.shape]
+    stop = k.minimum(first + k.span, k.size(product(sizes)))
+    reduces = any(node.op in REDUCTIONS for node in found)
+    together = max(
+        1, min(_MOST_TOGETHER, _SEGMENT // max(1, length) if isinstance(length, int) else 4)
+    )
     quantizes = any(node.op == "check_number" for node in found)
-    first = k.task * k.span
-    count = k.minimum(k.span, k.size(product(sizes)) - first)
-    with k.grid(k.sizes(sizes), first, count) as (_, places):
-        point: list[Index] = [0] * len(step.shape)
-        for (axis, _size), place in zip(outer, places, strict=False):
-            point[axis] = place
-        elements = k.size(length)
-        if cut:
-            point[inner] = places[-1] * _SEGMENT
-            elements = k.minimum(_SEGMENT, elements - point[inner])
-        targets = [
-            Target(x.value, view_strip(k, x.view, point, inner), x.view.shape != step.shape)
-            for x in step.stores
-        ]
-        row = Row(inner, elements, length, whole=length % CHUNK == 0)
-        live = k.value(True, "bool")
-        if step.live is not None:
-            live = k.load(k.element(step.live, point), "bool")
-            with k.when(~live):
-                emit_row(k, row, {}, [x._replace(value=const(0, x.value.dtype)) for x in targets])
-        with k.when(live):
-            sources = strips(k, [store.value for store in step.stores], point, inner)
-            phases = (Phase.CHOOSE, Phase.PACK) if quantizes and by_rows else None
-            emit_row(k, row, sources, targets, phases)
-    k.charge(Phase.PACK if quantizes else Phase.OTHER)
+
+    @contextmanager
+    def visit(start: Value, count: Value, live: bool = True) -> Iterator[Row]:
+        with k.grid(k.sizes(sizes), start, count) as (slot, places):
+            point: list[Index] = [0] * len(step.shape)
+            for (axis, _size), place in zip(outer, places, strict=False):
+                point[axis] = place
+            elements = k.size(length)
+            if cut:
+                point[inner] = places[-1] * _SEGMENT
+                elements = k.minimum(_SEGMENT, elements - point[inner])
+            targets = [view_strip(k, store.view, point, inner) for store in step.stores]
+            flag = (
+                k.load(k.element(step.live, point), "bool") if step.live else k.value(True, "bool")
+            )
+            with k.when(flag if live else ~flag):
+                yield Row(
+                    elements, strips(k, values, point, inner), targets, length % CHUNK == 0, slot
+                )
+
+    if step.live:
+        zeros = [const(0, value.dtype) for value in values]
+        emit_rows(k, zeros, inner, Rows(partial(visit, first, stop - first, False), 1, 0), once)
+    stride = together if reduces else k.span
+    with k.loop(first, stop, stride) as start:
+        rows = Rows(partial(visit, start, k.minimum(stride, stop - start)), together, length)
+        emit_rows(k, values, inner, rows, once, Phase.CHOOSE if quantizes and reduces else None)
+        k.charge(Phase.PACK if quantizes else Phase.OTHER)
 
     units, work = product(sizes), product(step.shape) * len(found)
 

@@ -10,17 +10,8 @@ from contextlib import contextmanager
 
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
-from octavo.engines.cpu.rows import (
-    CHUNK,
-    Chunk,
-    Row,
-    Strip,
-    Target,
-    emit_row,
-    for_chunks,
-    strips,
-    view_strip,
-)
+from octavo.engines.cpu.rows import Row, Rows, emit_row, emit_rows, strips
+from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks, view_strip
 from octavo.engines.cpu.tiles import ROWS, Matrix, Tile, tile_rows
 from octavo.program import expr
 from octavo.program.dims import Dim, ceil_divide, product, typical
@@ -79,9 +70,12 @@ class _Panels:
         self, output: View, point: list[Value], line: Value, value: Expr, sources: dict[Expr, Strip]
     ) -> None:
         k = self.k
-        target = view_strip(k, output, point, -1)
-        span = Row(len(point), k.size(self.columns), self.columns)
-        emit_row(k, span, {_TOTAL: self.row(line), **sources}, [Target(value, target)])
+        row = Row(
+            k.size(self.columns),
+            {_TOTAL: self.row(line), **sources},
+            [view_strip(k, output, point, -1)],
+        )
+        emit_row(k, [value], len(point), row)
 
 
 _TOTAL = expr.total("float32")
@@ -159,14 +153,22 @@ def attention_kernel(step: Attention, shop: Workshop, index: int) -> Kernel:
         count = _keys_in_use(k, step, matrix, first, rows)
         query, stride = k.element(step.query, [*matrix, first]), k.size(4 * step.query.strides[-2])
         keys.multiply(rows, query, stride, k.size(keys.depth), count)
-        with k.loop(0, rows) as line:
-            sources = {
-                _TOTAL: keys.row(line),
-                **strips(k, [weights], [*matrix, first + line], last),
-            }
-            place = Strip(factors + 4 * line, "float32")
-            targets = [Target(weights, keys.row(line)), Target(factor, place, once=True)]
-            emit_row(k, Row(last, count, keys.columns), sources, targets)
+
+        @contextmanager
+        def visit() -> Iterator[Row]:
+            with k.loop(0, rows) as line:
+                sources = {
+                    _TOTAL: keys.row(line),
+                    **strips(k, [weights], [*matrix, first + line], last),
+                }
+                yield Row(
+                    count,
+                    sources,
+                    [keys.row(line), Strip(factors + 4 * line, "float32")],
+                    slot=line,
+                )
+
+        emit_rows(k, [weights, factor], last, Rows(visit, ROWS, keys.columns), once=[1])
         k.charge(Phase.EPILOGUE)
         values.multiply(rows, keys.sums, keys.sums_stride, count, k.size(values.columns))
         with k.loop(0, rows) as line:

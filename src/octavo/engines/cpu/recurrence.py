@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, round_up
-from octavo.engines.cpu.rows import Row, Strip, Target, copy_row, emit_row, strips, view_strip
+from octavo.engines.cpu.rows import Row, emit_row, strips
+from octavo.engines.cpu.strips import Strip, copy_row, view_strip
 from octavo.engines.cpu.tiles import ROWS, Matrix, Tile
 from octavo.program.dims import Dim
 from octavo.program.steps import Recurrence, expressions
@@ -43,11 +44,9 @@ def recurrence_kernel(step: Recurrence, shop: Workshop, index: int) -> Kernel:
             for node in expressions(step):
                 if node.op == "total":
                     sources[node] = Strip(line + slot(int(node.number)), "float32")
-            targets = []
-            for number, store in enumerate(step.stores, gates):
-                targets.append(Target(store.value, view_strip(k, store.view, point, 2)))
-                targets.append(Target(store.value, Strip(line + slot(number), "float32")))
-            emit_row(k, Row(2, width, width), sources, targets)
+            targets = [view_strip(k, store.view, point, 2) for store in step.stores]
+            targets += [Strip(line + slot(gates + i), "float32") for i in range(len(step.stores))]
+            emit_row(k, [store.value for store in step.stores] * 2, 2, Row(width, sources, targets))
         k.charge(Phase.EPILOGUE)
 
     def schedule(size: Callable[[Dim], int], threads: int) -> Split:

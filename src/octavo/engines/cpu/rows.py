@@ -1,69 +1,70 @@
-"""Generates the evaluation of expressions along one row, for loops, epilogues and attention.
+"""Generates the evaluation of expressions along rows, for loops, epilogues and attention.
 
-A row is walked in chunks of 16 elements on every instruction set, which fixes the order of sums.
-Each level of reductions takes a pass, and the last pass stores. What does not change along the
-row is computed once, as a scalar. What a later pass needs again is kept in scratch memory.
+Each level of reductions takes a pass along the row, and the last pass stores. What does not change
+along the row is computed once, as a scalar, and what a later pass needs again is kept in scratch
+memory. Several rows go through each pass together, so that one row's chain of horizontal sums,
+roots and divisions overlaps the next row's.
 """
 
-import math
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-import numpy as np
-
-from octavo.engines.cpu.builder import IS_X86, Index, Value, Variable
+from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel, Phase
+from octavo.engines.cpu.primitives import PRIMITIVES, Fold, GroupPeak, running_sum
+from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks, view_strip
 from octavo.program.dims import Dim
 from octavo.program.expr import CHECKS, REDUCTIONS, Expr, nodes, varying
-from octavo.program.views import ITEM_SIZES, View
-
-CHUNK = 16
-
-
-class Strip(NamedTuple):
-    """Elements from `start`, `stride` elements apart. A range's start is its first number."""
-
-    start: Value
-    dtype: str
-    stride: Index = 1
+from octavo.program.views import ITEM_SIZES
 
 
 class Row(NamedTuple):
-    """`length` elements along `axis` of the views. `longest` bounds the length.
+    """`length` elements, and where they are.
 
+    `sources` places each load, gather and total at the start of the row, and `targets` each result.
     `whole` says that the length is a multiple of the chunk, so that no tail is needed.
+    `slot` tells the row from the others that go through the passes with it.
     """
 
-    axis: int
     length: Index
-    longest: Dim
+    sources: Mapping[Expr, Strip]
+    targets: Sequence[Strip]
     whole: bool = False
+    slot: Index = 0
 
 
-class Target(NamedTuple):
-    value: Expr
-    strip: Strip
-    once: bool = False  # One value for the row.
+class Rows(NamedTuple):
+    """Each `with visit() as row` generates a loop over the same rows, `most` of them at most."""
+
+    visit: Callable[[], AbstractContextManager[Row]]
+    most: int
+    longest: Dim
 
 
-def emit_row(
+def emit_row(k: Kernel, values: Sequence[Expr], axis: int, row: Row) -> None:
+    """Store `values`, which have no reductions, along one row."""
+
+    @contextmanager
+    def visit() -> Iterator[Row]:
+        yield row
+
+    emit_rows(k, values, axis, Rows(visit, 1, 0))
+
+
+def emit_rows(
     k: Kernel,
-    row: Row,
-    sources: Mapping[Expr, Strip],
-    targets: Sequence[Target],
-    phases: tuple[Phase, Phase] | None = None,
+    values: Sequence[Expr],
+    axis: int,
+    rows: Rows,
+    once: Sequence[int] = (),
+    reducing: Phase | None = None,
 ) -> None:
-    """`sources` places each load, gather and total at the start of the row.
+    """Store `values` along each row, but those numbered in `once` one time a row.
 
-    `phases` are charged with the passes that reduce, and with the pass that stores.
+    When timing, the passes that reduce are charged to `reducing`.
     """
-    _RowWriter(k, row, sources, targets).write(phases)
-
-
-def view_strip(k: Kernel, view: View, point: Sequence[Index], axis: int) -> Strip:
-    """The row of `view` that starts at `point` and runs along `axis`."""
-    return Strip(k.element(view, point), view.dtype, k.size(view.strides[axis]))
+    _Writer(k, values, axis, rows, once).write(reducing)
 
 
 def strips(
@@ -73,127 +74,120 @@ def strips(
     return {node: view_strip(k, node.view, point, axis) for node in nodes(roots) if node.view}
 
 
-class Chunk:
-    """Sixteen elements from `first`. In a tail, `mask` says which of them exist."""
+class _Writer:
+    row: Row  # The one that code is being generated for.
 
-    def __init__(self, k: Kernel, first: Index, mask: Value | None, lanes: int = CHUNK) -> None:
-        self.k, self.first, self.mask, self.lanes = k, first, mask, lanes
-
-    def address(self, strip: Strip) -> Value:
-        """One address if the elements are adjacent, or else one a lane."""
-        unit = ITEM_SIZES[strip.dtype] if strip.start.dtype == "ptr" else 1
-        start = strip.start + self.first * strip.stride * unit
-        if isinstance(strip.stride, int) and strip.stride == 1 and start.dtype == "ptr":
-            return start
-        return start + self.k.vector(range(self.lanes), "int64") * (strip.stride * unit)
-
-    def load(self, strip: Strip) -> Value:
-        address = self.address(strip)
-        if address.dtype != "ptr":
-            return address
-        return self.k.load(address, strip.dtype, self.lanes, self.mask)
-
-    def store(self, strip: Strip, value: Value) -> None:
-        self.k.store(self.address(strip), value.spread(self.lanes), self.mask)
-
-
-def for_chunks(
-    k: Kernel, count: Index, whole: bool, body: Callable[[Chunk], None], lanes: int = CHUNK
-) -> None:
-    full = count if whole else count - count % lanes
-    if not (isinstance(full, int) and full == 0):
-        with k.loop(0, full, lanes) as first:
-            body(Chunk(k, first, None, lanes))
-    if not (whole or (isinstance(count, int) and count == full)):
-        left = k.value(count - full).to("int32")
-        with k.when(left > 0):
-            body(Chunk(k, full, k.vector(range(lanes), "int32") < left, lanes))
-
-
-def copy_row(k: Kernel, source: Strip, target: Strip, count: Index) -> None:
-    for_chunks(k, count, False, lambda chunk: chunk.store(target, chunk.load(source)))
-
-
-class _RowWriter:
     def __init__(
-        self, k: Kernel, row: Row, sources: Mapping[Expr, Strip], targets: Sequence[Target]
+        self, k: Kernel, values: Sequence[Expr], axis: int, rows: Rows, once: Sequence[int]
     ) -> None:
-        self.k, self.row, self.sources, self.targets = k, row, sources, targets
-        roots = [target.value for target in targets]
-        self.numbers = {node: number for number, node in enumerate(nodes(roots))}
-        self.varying = varying(roots, row.axis)
+        self.k, self.values, self.rows, self.once = k, values, rows, once
+        self.numbers = {node: number for number, node in enumerate(nodes(values))}
+        self.varying = varying(values, axis)
         self.levels: dict[Expr, int] = {}
         for node in self.numbers:
             behind = max((self.levels[arg] for arg in node.args), default=0)
             self.levels[node] = behind + (node.op in REDUCTIONS)
-        self.scalars: dict[Expr, Value] = {}
-        self.kept: dict[Expr, Strip] = {}
-        self.carried = {
-            node: k.variable(k.value(0, node.dtype))
-            for node in self.numbers
-            if node.op == "running_sum"
-        }
+        self.kept: dict[Expr, Value] = {}  # Scratch memory for a scalar or a row, in each slot.
 
-    def write(self, phases: tuple[Phase, Phase] | None) -> None:
+    def write(self, reducing: Phase | None) -> None:
         last = max(self.levels.values())
         reductions = [
-            [node for node in self.numbers if node.op in REDUCTIONS and self.levels[node] == level]
-            for level in range(1, last + 2)
+            [
+                node
+                for node in self.numbers
+                if node.op in REDUCTIONS and self.levels[node] == level + 1
+            ]
+            for level in range(last)
         ]
-        stored = [target for target in self.targets if not target.once]
-        roots = [[node.args[0] for node in group] for group in reductions]
-        roots[-1] = [target.value for target in stored]
+        roots = [[node.args[0] for node in group] for group in reductions] + [list(self.values)]
         passes = self.plan_passes(roots)
-        for level, (work, group) in enumerate(zip(passes, reductions, strict=True)):
-            for node in self.numbers:
-                steady = node not in self.varying and node not in self.scalars
-                if steady and self.levels[node] == level:
-                    self.scalars[node] = self.compute(node, self.scalars, None)
-            if roots[level]:
-                self.write_pass(work, group, stored if level == last else [])
-            if phases and level >= last - 1:
-                self.k.charge(phases[level == last])
-        for target in self.targets:
-            if target.once:
-                self.k.store(target.strip.start, self.scalars[target.value])
+        for level, group in enumerate(reductions):
+            with self.rows.visit() as self.row:
+                for node, result in self.write_pass(passes[level], group).items():
+                    self.keep(node, result)
+            later = (node for work in passes[level + 1 :] for node, _ in work)
+            steady = [
+                node
+                for node in later
+                if node not in self.varying and self.levels[node] == level + 1
+            ]
+            if steady := [node for node in dict.fromkeys(steady) if node not in self.kept]:
+                with self.rows.visit() as self.row:
+                    scalars = self.scalars(steady)
+                    for node in steady:
+                        self.keep(node, scalars[node])
+        if reducing is not None:
+            self.k.charge(reducing)
+        with self.rows.visit() as self.row:
+            self.write_pass(passes[-1], [])
 
     def plan_passes(self, roots: list[list[Expr]]) -> list[list[tuple[Expr, bool]]]:
-        """For each pass, the varying nodes that it needs, and whether an earlier pass made them."""
+        """For each pass the nodes that it needs, and whether an earlier pass made them."""
         made: set[Expr] = set()
         passes = []
         for group in roots:
             needed = nodes(group, lambda node: node in made or node not in self.varying)
-            passes.append([(node, node in made) for node in needed if node in self.varying])
-            for node, again in passes[-1]:
-                if again and node not in self.kept:
-                    room = self.k.scratch(self.row.longest * ITEM_SIZES[node.dtype])
-                    self.kept[node] = Strip(room, node.dtype)
-            made.update(node for node, _ in passes[-1] if node.args)
+            passes.append([(node, node in made) for node in needed])
+            for node in needed:
+                if node in made and node not in self.kept:
+                    self.kept[node] = self.k.scratch(
+                        self.rows.most * self.rows.longest * ITEM_SIZES[node.dtype]
+                    )
+            made.update(node for node in needed if node.args and node in self.varying)
         return passes
 
-    def write_pass(
-        self, work: list[tuple[Expr, bool]], group: list[Expr], stored: list[Target]
-    ) -> None:
-        folds = {
-            node: (_GroupPeak if node.op == "peak_group" else _Fold)(self.k, node) for node in group
+    def slot(self, node: Expr) -> Strip:
+        length = self.k.size(self.rows.longest) if node in self.varying else 1
+        return Strip(self.kept[node] + self.row.slot * length * ITEM_SIZES[node.dtype], node.dtype)
+
+    def keep(self, node: Expr, scalar: Value) -> None:
+        self.kept[node] = self.k.scratch(self.rows.most * ITEM_SIZES[node.dtype])
+        self.k.store(self.slot(node).start, scalar)
+
+    def scalars(self, wanted: Sequence[Expr]) -> dict[Expr, Value]:
+        values: dict[Expr, Value] = {}
+        for node in nodes(wanted, self.kept.__contains__):
+            if node in self.kept:
+                values[node] = self.k.load(self.slot(node).start, node.dtype)
+            else:
+                values[node] = self.compute(node, values, None)
+        return values
+
+    def write_pass(self, work: list[tuple[Expr, bool]], group: list[Expr]) -> dict[Expr, Value]:
+        """Reduce `group` and give the results or, if it is empty, store the values."""
+        k = self.k
+        scalars = self.scalars([node for node, _ in work if node not in self.varying])
+        folds = {node: (GroupPeak if node.op == "peak_group" else Fold)(k, node) for node in group}
+        carried = {
+            node: k.variable(k.value(0, node.dtype)) for node, _ in work if node.op == "running_sum"
         }
+        stores = [] if group else list(enumerate(zip(self.values, self.row.targets, strict=True)))
 
         def body(chunk: Chunk) -> None:
-            values = dict(self.scalars)
+            values = dict(scalars)
             for node, again in work:
                 if again:
-                    values[node] = chunk.load(self.kept[node])
-                    continue
-                values[node] = self.compute(node, values, chunk)
-                if node in self.kept:
-                    chunk.store(self.kept[node], values[node])
+                    values[node] = chunk.load(self.slot(node))
+                elif node in self.varying:
+                    if node in carried:
+                        values[node] = running_sum(
+                            values[node.args[0]].spread(CHUNK), carried[node]
+                        )
+                    else:
+                        values[node] = self.compute(node, values, chunk)
+                    if node in self.kept:
+                        chunk.store(self.slot(node), values[node])
             for node, fold in folds.items():
                 fold.add(values[node.args[0]].spread(CHUNK), chunk)
-            for target in stored:
-                chunk.store(target.strip, values[target.value])
+            for number, (value, target) in stores:
+                if number not in self.once:
+                    chunk.store(target, values[value])
 
-        for_chunks(self.k, self.row.length, self.row.whole, body)
-        self.scalars.update({node: fold.result() for node, fold in folds.items()})
+        for_chunks(k, self.row.length, self.row.whole, body)
+        for number, (value, target) in stores:
+            if number in self.once:
+                k.store(target.start, scalars[value])
+        return {node: fold.result() for node, fold in folds.items()}
 
     def compute(self, node: Expr, values: Mapping[Expr, Value], chunk: Chunk | None) -> Value:
         k, args = self.k, [values[arg] for arg in node.args]
@@ -202,18 +196,16 @@ class _RowWriter:
         if node.op == "gather":
             return self.gather(node, args, chunk)
         if node.op in ("load", "total"):
-            strip = self.sources[node]
+            strip = self.row.sources[node]
             if chunk is not None:
                 return chunk.load(strip)
             return k.load(strip.start, node.dtype) if strip.start.dtype == "ptr" else strip.start
-        if node.op == "running_sum":
-            return _running_sum(args[0].spread(CHUNK), self.carried[node])
         if node.op in CHECKS:
             self.check(node, args[0], chunk)
             return args[1] if chunk is None else args[1].spread(CHUNK)
         if node.op in ("cast", "bitcast"):
             return args[0].to(node.dtype) if node.op == "cast" else args[0].bits_as(node.dtype)
-        return _PRIMITIVES[node.op](*args)
+        return PRIMITIVES[node.op](*args)
 
     def check(self, node: Expr, fine: Value, chunk: Chunk | None) -> None:
         mask = None if chunk is None else chunk.mask
@@ -221,7 +213,7 @@ class _RowWriter:
 
     def gather(self, node: Expr, indices: list[Value], chunk: Chunk | None) -> Value:
         """An index that is out of range is reported, and reads element 0."""
-        k, view, strip = self.k, node.view, self.sources[node]
+        k, view, strip = self.k, node.view, self.row.sources[node]
         assert view is not None
         offset, tail = k.value(0), slice(-len(indices), None)
         for index, size, stride in zip(indices, view.shape[tail], view.strides[tail], strict=True):
@@ -235,97 +227,3 @@ class _RowWriter:
         lanes = k.vector(range(CHUNK), "int64") + chunk.first
         address = strip.start + (offset + lanes * strip.stride * ITEM_SIZES[node.dtype])
         return k.load(address, node.dtype, CHUNK, chunk.mask)
-
-
-class _Fold:
-    def __init__(self, k: Kernel, node: Expr) -> None:
-        self.k, self.combine = k, operator.add if node.op == "sum" else k.maximum
-        lowest = -math.inf if node.dtype == "float32" else np.iinfo(node.dtype).min
-        self.neutral = 0 if node.op == "sum" else lowest
-        self.lanes = k.variable(k.value(self.neutral, node.dtype, CHUNK))
-
-    def add(self, value: Value, chunk: Chunk) -> None:
-        if chunk.mask is not None:
-            value = self.k.select(chunk.mask, value, self.neutral)
-        self.lanes.set(self.combine(value, self.lanes.get()))
-
-    def result(self) -> Value:
-        return self.lanes.get().fold(self.combine)
-
-
-class _GroupPeak:
-    """An accumulator group spans two chunks, so each even chunk leaves its sums to the next."""
-
-    def __init__(self, k: Kernel, node: Expr) -> None:
-        self.k = k
-        self.carried, self.peak = (k.variable(k.value(0, node.dtype, 4)) for _ in range(2))
-
-    def add(self, value: Value, chunk: Chunk) -> None:
-        k = self.k
-        if chunk.mask is not None:
-            value = k.select(chunk.mask, value, 0)
-        quad = self.carried.get() + value.fold(operator.add, 4)
-        self.carried.set(k.select((k.value(chunk.first) & CHUNK).equals(0).spread(4), quad, 0))
-        self.peak.set(k.maximum(quad + quad.shuffle([1, 0, 3, 2]), self.peak.get()))
-
-    def result(self) -> Value:
-        return self.peak.get().fold(self.k.maximum)
-
-
-def _running_sum(x: Value, carried: Variable) -> Value:
-    zeros = x.k.value(0, x.dtype, CHUNK)
-    for distance in (1, 2, 4, 8):
-        x = x + zeros.shuffle(range(CHUNK - distance, 2 * CHUNK - distance), x)
-    x = x + carried.get()
-    carried.set(x.shuffle([CHUNK - 1]))
-    return x
-
-
-def _nearest(x: Value) -> Value:
-    """Below the range of int32, x86's conversion gives the lowest value, as saturating does."""
-    capped = x.k.minimum(x, 2.0**30)
-    if x.lanes == 1 or not IS_X86:
-        return capped.intrinsic("rint").to("int32")
-    return x.k.call(f"llvm.lrint.v{x.lanes}i32.{x.suffix}", [capped], "int32")
-
-
-def _floor_divide(a: Value, b: Value) -> Value:
-    """As NumPy does it: by 0 gives 0, and by -1 wraps. The hardware would trap on both."""
-    k = a.k
-    a, b = k.unify(a, b)
-    special = b.equals(0) | b.equals(-1)
-    divisor = k.select(special, 1, b)
-    quotient = k.emit(f"sdiv {a}, {divisor.name}", a.dtype, a.lanes)
-    rounded_up = (quotient * divisor).differs(a) & ((a ^ divisor) < 0)
-    return k.select(special, a * b, quotient - rounded_up.to(a.dtype))
-
-
-def _shift(shift: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    return lambda x, count: shift(x, count & 8 * ITEM_SIZES[x.dtype] - 1)
-
-
-_PRIMITIVES: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "floordiv": _floor_divide,
-    "fma": lambda a, b, c: a.intrinsic("fma", b, c),
-    "min": lambda a, b: a.k.minimum(a, b),
-    "max": lambda a, b: a.k.maximum(a, b),
-    "neg": lambda x: x.k.emit(f"fneg {x}", x.dtype, x.lanes),
-    "abs": lambda x: x.intrinsic("fabs"),
-    "sqrt": lambda x: x.intrinsic("sqrt"),
-    "floor": lambda x: x.intrinsic("floor"),
-    "round": lambda x: x.intrinsic("rint"),
-    "nearest": _nearest,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "shl": _shift(operator.lshift),
-    "shr": _shift(operator.rshift),
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": Value.equals,
-    "select": lambda condition, a, b: a.k.select(condition, a, b),
-}

@@ -7,7 +7,8 @@ import numpy as np
 
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel
-from octavo.engines.cpu.rows import Row, Strip, Target, emit_row, strips, view_strip
+from octavo.engines.cpu.rows import Row, emit_row, strips
+from octavo.engines.cpu.strips import CHUNK, Strip, view_strip
 from octavo.program.dims import Dim
 from octavo.program.steps import Pool, Product, expressions
 from octavo.program.views import ITEM_SIZES
@@ -84,14 +85,24 @@ def filler(k: Kernel, dtype: str, value: float, count: int) -> Value:
 
 
 def finish_row(
-    k: Kernel, step: Product | Pool, row: Index, column: Index, span: Row, sums: Value
+    k: Kernel, step: Product | Pool, row: Index, column: Index, width: Index, sums: Value
 ) -> None:
-    """Run the epilogue on the sums for `span.length` columns of one output row."""
+    """Run the epilogue on the sums for `width` columns of one output row.
+
+    A width that is not a constant is that of a slab. All slabs but the last are whole chunks.
+    """
     view, value = step.store.view, step.store.value
     sources = strips(k, [value], [row, column], 1)
     sources |= {node: Strip(sums, node.dtype) for node in expressions(step) if node.op == "total"}
-    target = view_strip(k, view, [row, column], 1)
-    emit_row(k, span, sources, [Target(value, target)])
+    groups = step.groups if isinstance(step, Product) else 1
+    whole = not isinstance(width, int) and view.shape[1] // groups % CHUNK == 0
+    emit_row(k, [value], 1, Row(width, sources, [view_strip(k, view, [row, column], 1)], whole))
+
+
+def slab_columns(k: Kernel, columns: int, slab: int, first: Value) -> Index:
+    """The width of the slab that starts at column `first`, as a constant where it is one."""
+    even = columns <= slab or columns % slab == 0
+    return min(columns, slab) if even else k.minimum(slab, columns - first)
 
 
 def output_rows(step: Product | Pool) -> Dim:

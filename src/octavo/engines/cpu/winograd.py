@@ -12,11 +12,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from octavo.engines.cpu import dots
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
-from octavo.engines.cpu.rows import CHUNK, Chunk, Row, Strip, for_chunks
+from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks
 from octavo.engines.cpu.tiles import ROWS, Matrix, Tile, tile_rows
-from octavo.engines.cpu.windows import filler, finish_row
+from octavo.engines.cpu.windows import filler, finish_row, slab_columns
 from octavo.program.dims import Dim, ceil_divide, product
 from octavo.program.steps import Product
 
@@ -29,7 +30,8 @@ _LARGEST_SUM = 2**25 - 1
 
 # With few channels the transforms cost more than they save. With many, the weights, which grow
 # eightfold, take longer to read than the direct kernel takes on the small maps that they meet.
-_FEWEST_CHANNELS, _MOST_WEIGHTS = 32, 256 * 256
+# That point comes sooner where the direct kernel has an instruction of its own.
+_FEWEST_CHANNELS, _MOST_WEIGHTS, _MOST_WEIGHTS_BESIDE_VNNI = 32, 256 * 256, 128 * 128
 _BAND_BYTES = 232 << 10
 
 
@@ -39,7 +41,8 @@ def suits_winograd(step: Product, shop: Workshop) -> bool:
     if not (plain and window.kernel == (3, 3) and step.input.dtype == "uint8"):
         return False
     columns, channels = len(weight), weight.shape[-1]
-    if min(columns, channels) < _FEWEST_CHANNELS or columns * channels > _MOST_WEIGHTS:
+    most = _MOST_WEIGHTS_BESIDE_VNNI if shop.isa.bytes is dots.vnni_bytes else _MOST_WEIGHTS
+    if min(columns, channels) < _FEWEST_CHANNELS or columns * channels > most:
         return False
     rows = weight.reshape(columns, -1).astype(np.int32)
     up, down = rows.clip(min=0).sum(1, np.int64), -rows.clip(max=0).sum(1, np.int64)
@@ -190,13 +193,12 @@ class _Winograd:
     def finish_patch(self, point: list[Value], column: Value) -> None:
         k, (image, top, left) = self.k, point
         height, width = k.sizes(self.step.window.output)
-        count = (
-            k.minimum(self.slab, self.columns - column) if self.columns % self.slab else self.slab
-        )
-        span = Row(1, count, self.slab, whole=self.columns % CHUNK == 0)
+        count = slab_columns(k, self.columns, self.slab, column)
         with (
             k.loop(0, k.minimum(4, height - 4 * top)) as y,
             k.loop(0, k.minimum(4, width - 4 * left)) as x,
         ):
             row = (image * height + 4 * top + y) * width + 4 * left + x
-            finish_row(k, self.step, row, column, span, self.pixels + (4 * y + x) * (4 * self.slab))
+            finish_row(
+                k, self.step, row, column, count, self.pixels + (4 * y + x) * (4 * self.slab)
+            )

@@ -11,6 +11,11 @@ from octavo.engines.cpu.pool import run_job
 from octavo.engines.cpu.runtime import Job
 
 
+def _address(array: np.ndarray) -> int:
+    """What `PyArray_DATA` reads, the field after the object's head. `.ctypes` is slow."""
+    return ctypes.c_int64.from_address(id(array) + object.__basicsize__).value
+
+
 class Workspace:
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
@@ -25,7 +30,7 @@ class Workspace:
         if plan is not self.plan:
             self._adopt(plan)
         for place, array in zip(self.edges, arrays, strict=True):
-            self.places[place] = array.ctypes.data
+            self.places[place] = _address(array)
         run_job(ctypes.addressof(self.job), plan.threads)
         return int(self.job[Job.FAULT])
 

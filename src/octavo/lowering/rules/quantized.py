@@ -86,10 +86,10 @@ def quantize_per_tensor(
                 for term, ratio in zip(x.terms, ratios, strict=True)
             ]
             steps = sum(parts[1:], parts[0])
-            ends = np.rint(np.float32([x.low, x.high]) * inverse).astype(float) + zero_point  # type: ignore
+            ends = np.rint(np.float32([x.low, x.high]) * inverse).astype(float) + zero_point
             floor, ceiling = map(int, np.clip(ends, low, high))
         else:
-            steps = require_number(x.expr, c.name) * c.spread(inverse, x.shape).expr  # type: ignore
+            steps = require_number(x.expr, c.name) * c.spread(inverse, x.shape).expr
             floor, ceiling = low, high
     integers = Lazy(x.shape, _round(steps, zero_point, floor, ceiling, name))
     return _quantized(Lazy.of(c.store(integers, _readers_order(c, x))), name, (low, high))

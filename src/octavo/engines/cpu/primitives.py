@@ -1,0 +1,107 @@
+"""The primitives of `program.expr` in LLVM IR. `reference/primitives.py` defines their bits."""
+
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from octavo.engines.cpu.builder import IS_X86, Value, Variable
+from octavo.engines.cpu.kernel import Kernel
+from octavo.engines.cpu.strips import CHUNK, Chunk
+from octavo.program.expr import Expr
+from octavo.program.views import ITEM_SIZES
+
+
+class Fold:
+    def __init__(self, k: Kernel, node: Expr) -> None:
+        self.k, self.combine = k, operator.add if node.op == "sum" else k.maximum
+        lowest = -math.inf if node.dtype == "float32" else np.iinfo(node.dtype).min
+        self.neutral = 0 if node.op == "sum" else lowest
+        self.lanes = k.variable(k.value(self.neutral, node.dtype, CHUNK))
+
+    def add(self, value: Value, chunk: Chunk) -> None:
+        if chunk.mask is not None:
+            value = self.k.select(chunk.mask, value, self.neutral)
+        self.lanes.set(self.combine(value, self.lanes.get()))
+
+    def result(self) -> Value:
+        return self.lanes.get().fold(self.combine)
+
+
+class GroupPeak:
+    """An accumulator group spans two chunks, so each even chunk leaves its sums to the next."""
+
+    def __init__(self, k: Kernel, node: Expr) -> None:
+        self.k = k
+        self.carried, self.peak = (k.variable(k.value(0, node.dtype, 4)) for _ in range(2))
+
+    def add(self, value: Value, chunk: Chunk) -> None:
+        k = self.k
+        if chunk.mask is not None:
+            value = k.select(chunk.mask, value, 0)
+        quad = self.carried.get() + value.fold(operator.add, 4)
+        self.carried.set(k.select((k.value(chunk.first) & CHUNK).equals(0).spread(4), quad, 0))
+        self.peak.set(k.maximum(quad + quad.shuffle([1, 0, 3, 2]), self.peak.get()))
+
+    def result(self) -> Value:
+        return self.peak.get().fold(self.k.maximum)
+
+
+def running_sum(x: Value, carried: Variable) -> Value:
+    zeros = x.k.value(0, x.dtype, CHUNK)
+    for distance in (1, 2, 4, 8):
+        x = x + zeros.shuffle(range(CHUNK - distance, 2 * CHUNK - distance), x)
+    x = x + carried.get()
+    carried.set(x.shuffle([CHUNK - 1]))
+    return x
+
+
+def _nearest(x: Value) -> Value:
+    """Below the range of int32, x86's conversion gives the lowest value, as saturating does."""
+    capped = x.k.minimum(x, 2.0**30)
+    if x.lanes == 1 or not IS_X86:
+        return capped.intrinsic("rint").to("int32")
+    return x.k.call(f"llvm.lrint.v{x.lanes}i32.{x.suffix}", [capped], "int32")
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    """As NumPy does it: by 0 gives 0, and by -1 wraps. The hardware would trap on both."""
+    k = a.k
+    a, b = k.unify(a, b)
+    special = b.equals(0) | b.equals(-1)
+    divisor = k.select(special, 1, b)
+    quotient = k.emit(f"sdiv {a}, {divisor.name}", a.dtype, a.lanes)
+    rounded_up = (quotient * divisor).differs(a) & ((a ^ divisor) < 0)
+    return k.select(special, a * b, quotient - rounded_up.to(a.dtype))
+
+
+def _shift(shift: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda x, count: shift(x, count & 8 * ITEM_SIZES[x.dtype] - 1)
+
+
+PRIMITIVES: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "floordiv": _floor_divide,
+    "fma": lambda a, b, c: a.intrinsic("fma", b, c),
+    "min": lambda a, b: a.k.minimum(a, b),
+    "max": lambda a, b: a.k.maximum(a, b),
+    "neg": lambda x: x.k.emit(f"fneg {x}", x.dtype, x.lanes),
+    "abs": lambda x: x.intrinsic("fabs"),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "floor": lambda x: x.intrinsic("floor"),
+    "round": lambda x: x.intrinsic("rint"),
+    "nearest": _nearest,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": _shift(operator.lshift),
+    "shr": _shift(operator.rshift),
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": Value.equals,
+    "select": lambda condition, a, b: a.k.select(condition, a, b),
+}
