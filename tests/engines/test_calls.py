@@ -13,6 +13,10 @@ from small_programs import everything, sample
 
 from octavo import OctavoError
 from octavo.engines.cpu import code_cache, compiler
+from octavo.engines.cpu.builder import IS_X86
+from octavo.engines.cpu.executable import generate
+from octavo.engines.cpu.isa import ISAS
+from octavo.engines.cpu.kernel import Workshop
 from octavo.engines.loading import create_engine
 from octavo.program.file import write_program
 
@@ -116,3 +120,13 @@ def test_the_code_cache_ignores_damage_and_folders_that_others_can_write(tmp_pat
     (entry,) = code_cache.cache_folder().iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
     assert code_cache.fetch("key") is None
+
+
+@pytest.mark.skipif(not IS_X86, reason="needs LLVM's x86 target")
+def test_every_kernel_assembles_for_avx512_with_no_library_call():
+    isa, program = ISAS["avx512vnni"], everything()
+    shop = Workshop(isa, program.constants)
+    for index, step in enumerate(program.steps):
+        text = compiler.assembly(generate(step, shop, index).ir(), isa)
+        assert "retq" in text
+        assert "@PLT" not in text

@@ -131,8 +131,7 @@ def test_each_x86_tile_assembles_to_its_instruction(name, kind):
         "words": "vpmaddwd" if name == "avx2" else "vpdpwssd",
         "floats": "vfmadd",
     }[kind]
-    lines = [
-        x for x in assembly(tile_ir(Tile(isa, kind, isa.vectors)), isa).splitlines() if wanted in x
-    ]
-    assert lines
-    assert all(("zmm" in line) == (isa.lanes == 16) for line in lines)
+    lines = assembly(tile_ir(Tile(isa, kind, isa.vectors)), isa).splitlines()
+    products = [line for line in lines if wanted in line]
+    assert len(products) == 9 * isa.vectors * sum(range(7))  # A block and a step, for 1 to 6 rows.
+    assert all(("zmm" in line) == (isa.lanes == 16) for line in products)

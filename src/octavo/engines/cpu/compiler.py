@@ -63,7 +63,8 @@ def _optimize(ir: str, isa: Isa) -> llvm.ModuleRef:
 @functools.cache
 def _target(isa: Isa) -> tuple[str, str]:
     if isa.cpu:
-        return isa.cpu, ",".join(f"+{name}" for name in isa.features)
+        # Without the last, LLVM splits each `vpdpwssd` into a multiply and an add.
+        return isa.cpu, ",".join(f"+{name}" for name in (*isa.features, "fast-dpwssd"))
     flags = ("-+"[present] + name for name, present in sorted(host_features().items()))
     return llvm.get_host_cpu_name(), ",".join(flags)
 
