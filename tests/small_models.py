@@ -33,8 +33,10 @@ def assert_same(graph, model, *args, **kwargs):
 
 
 def assert_near(fast, model, *args, **kwargs):
-    """One tensor, within 25 dB of the float model's."""
     with torch.no_grad():
-        actual, expected = fast(*args, **kwargs), model.eval()(*args, **kwargs)
+        assert_within_25_db(fast(*args, **kwargs), model.eval()(*args, **kwargs))
+
+
+def assert_within_25_db(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert (actual - expected).norm() <= 10 ** (-25 / 20) * expected.norm()

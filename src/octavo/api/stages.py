@@ -99,7 +99,7 @@ def convert(prepared: Staged) -> QuantizedModel:
 
 def calibrate(prepared: Staged, calls: Iterable[Call]) -> None:
     for call in calls:
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             prepared(*call.args, **call.kwargs)
 
 

@@ -34,9 +34,12 @@ def check_conditions(conditions: Iterable[Condition], sizes: Sizes) -> None:
             source = f" ({condition.source})" if condition.source else ""
             raise OctavoError(
                 f"{given}, but the model needs "
-                f"{condition.left} {condition.relation} {condition.right}{source}."
+                f"{condition.left} {condition.relation} {condition.right}{source}. "
+                "Give inputs of other sizes."
             )
 
 
 def _misfit(expected: Input, shape: Sequence[int], cause: str) -> OctavoError:
-    return OctavoError(f"{expected.name} has shape {tuple(shape)}, but {cause}.")
+    return OctavoError(
+        f"{expected.name} has shape {tuple(shape)}, but {cause}. Reshape or resize it."
+    )

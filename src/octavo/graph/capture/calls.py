@@ -120,8 +120,9 @@ class Forward:
         if self.rest:
             return Call(tuple(batch), {})
         # What is left over are a DataLoader's labels.
-        args = tuple(batch[: max(len(required), 1)])
-        return self._split(args[0]) if len(args) == 1 and _is_mapping(args[0]) else Call(args, {})
+        if batch and isinstance(batch[0], Mapping) and batch[0].keys() & self.named.keys():
+            return Call((), dict(batch[0]))
+        return Call(tuple(batch[: max(len(required), 1)]), {})
 
 
 def with_signature(method: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
@@ -129,7 +130,3 @@ def with_signature(method: Callable[..., Any], signature: inspect.Signature) -> 
     wrapper: Any = partial(method)
     wrapper.__signature__ = signature
     return wrapper
-
-
-def _is_mapping(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)

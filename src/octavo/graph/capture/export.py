@@ -2,10 +2,12 @@
 
 import io
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -18,6 +20,7 @@ from torch.export import ExportedProgram
 
 from octavo.graph.capture.errors import NotCapturable, summary
 from octavo.graph.capture.formulas import Translator
+from octavo.graph.capture.resize import Axis
 from octavo.graph.capture.stand_ins import stand_ins
 from octavo.graph.capture.subject import Subject, plain_inference
 from octavo.graph.capture.values import describe
@@ -40,7 +43,8 @@ _WHOLE = """
     pad.default constant_pad_nd.default pixel_shuffle.default pixel_unshuffle.default
     tril.default triu.default unfold.default
 """
-_TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
+_TORCH_FOLDER = os.path.join(Path(torch.__file__).parent, "")
+_MOST_TERMS = 64
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class Trace:
         self._example_shapes = [tuple(tensor.shape) for tensor in tensors]
         self._branches: dict[Any, str] = {}
         self.output: Structure
+        self.held: set[Axis] = set()
+        """Axes that were fixed on purpose, to keep the trace quick."""
         try:
             with _quiet(), plain_inference():
                 self.program = self._export(subject, tensors).run_decompositions(_decompositions())
@@ -110,7 +116,11 @@ class Trace:
             )
         except (KeyError, ValueError) as error:
             raise NotCapturable(f"the sizes of its inputs are tied by {error}") from error
-        guards = {x.expr: "the captured graph" for x in environment.guards} if environment else {}
+        guards = (
+            {x.expr: "an op was traced for such sizes" for x in environment.guards}
+            if environment
+            else {}
+        )
         return Assumptions(
             shapes, sizes, conditions(self._branches), conditions(guards), translator
         )
@@ -125,15 +135,48 @@ class Trace:
 
             def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
                 call = subject.call_with(flat)
-                with stand_ins(), _recording(trace._branches):
+                with stand_ins(partial(_check_formulas, flat)), _recording(trace._branches):
                     result = self.model(*call.args, **call.kwargs)
                 outputs: list[Tensor] = []
                 trace.output = describe(result, outputs, objects=True)
                 return tuple(outputs)
 
-        free = tuple([ExportDim.AUTO] * tensor.ndim for tensor in tensors)
-        copies = tuple(tensor.clone() for tensor in tensors)
-        return torch.export.export(Root(), copies, dynamic_shapes=(free,), strict=False)
+        while True:
+            free = tuple(
+                {axis: ExportDim.AUTO for axis in range(x.ndim) if (index, axis) not in self.held}
+                for index, x in enumerate(tensors)
+            )
+            copies = tuple(tensor.clone() for tensor in tensors)
+            try:
+                return torch.export.export(Root(), copies, dynamic_shapes=(free,), strict=False)
+            except _TooIntricate as error:
+                self.held |= {axis for axis in error.axes if axis[1]} or error.axes
+                self._branches.clear()
+
+
+class _TooIntricate(BaseException):
+    """Not an Exception, so that neither the model nor export swallows it."""
+
+    def __init__(self, axes: set[Axis]) -> None:
+        self.axes = axes
+
+
+def _check_formulas(inputs: Sequence[Any], result: Any) -> None:
+    """Windows that are padded and cut apart nest their sizes until each op takes sympy seconds."""
+    for size in result.shape if isinstance(result, Tensor) else ():
+        if isinstance(size, torch.SymInt) and _term_count(size.node.expr) > _MOST_TERMS:
+            axes = {
+                (index, axis)
+                for index, tensor in enumerate(inputs)
+                for axis, own in enumerate(tensor.shape)
+                if isinstance(own, torch.SymInt) and own.node.expr in size.node.expr.free_symbols
+            }
+            if axes:
+                raise _TooIntricate(axes)
+
+
+def _term_count(expression: Any) -> int:
+    return 1 + sum(map(_term_count, expression.args))
 
 
 def _decompositions() -> Any:
@@ -142,7 +185,16 @@ def _decompositions() -> Any:
         packet, overload = name.split(".")
         if (op := getattr(getattr(aten, packet), overload)) in table:
             table.pop(op)
+    table[aten.index_put.default] = _masked_assignment
     return table
+
+
+def _masked_assignment(x: Tensor, indices: Any, value: Tensor, accumulate: bool = False) -> Any:
+    """`x[mask] = number` is pointwise."""
+    mask, *others = indices
+    if others or accumulate or value.ndim or mask is None or mask.dtype != torch.bool:
+        return NotImplemented
+    return torch.where(mask[(..., *[None] * (x.ndim - mask.ndim))], value.to(x.dtype), x)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ need no condition, since lowering derives what the layers need.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, islice
 
 from octavo.graph.capture.export import Assumptions, Trace
@@ -23,6 +23,9 @@ _PROBE_BATCH, _PROBE_SIZE = 3, 16
 _FARTHEST_PROBE = 1100
 _MOST_SPLITS = 32
 _BEYOND_ANY_SIZE = 2**31 - 2
+
+_BY_THE_CODE = "its code loops over this size, tests it or turns it into a plain number"
+_TOO_INTRICATE = "the sizes that it derives from this one are too intricate to trace"
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,8 @@ def settle_sizes(trace: Trace, prober: Prober) -> FreeSizes:
     search.keep_branches()
     search.try_size_one()
     search.try_guards()
-    search.find_fixed_axes()
+    search.find_fixed_axes(trace.held)
+    search.find_tied_axes()
     return FreeSizes(traced.shapes, tuple(search.kept), tuple(search.gaps), traced.translator)
 
 
@@ -91,13 +95,13 @@ class _Search:
         return ties
 
     def keep_branches(self) -> None:
-        """A test that tells only 1 from larger sizes is left to `try_size_one`."""
         for branch in self.traced.branches:
             if _holds_above_one(branch):
-                continue
+                continue  # It is left to `try_size_one`.
             outcomes = {self._outcome(sizes) for sizes in self._nearest_failures(branch)}
-            # Otherwise the branch only raises an error, or lies beyond the probes.
-            self._keep(branch, is_gap=bool(outcomes - {Outcome.REJECTED}))
+            if not (outcomes == {Outcome.AGREES} and self._singles_out_one(branch)):
+                # If no probe ran, the branch only raises an error, or lies very far out.
+                self._keep(branch, is_gap=bool(outcomes - {Outcome.REJECTED}))
 
     def try_size_one(self) -> None:
         ones: dict[str, int] = {}
@@ -121,7 +125,7 @@ class _Search:
             elif not outcomes and _is_upper_bound(guard) and not self._is_kept(guard):
                 self._keep(guard, is_gap=False)
 
-    def find_fixed_axes(self) -> None:
+    def find_fixed_axes(self, held: set[Axis]) -> None:
         base = self._axis_sizes(self.base)
         fixed = {axis: dim for axis, dim in self.axes.items() if isinstance(dim, int)}
         names = self.prober.subject.signature.input_names
@@ -136,12 +140,22 @@ class _Search:
                 if trial not in tried:
                     tried[trial] = self.prober.accepts(base | dict.fromkeys(*trial))
                 if tried[trial]:
+                    cause = _TOO_INTRICATE if (index, axis) in held else _BY_THE_CODE
                     self.gaps.append(
                         f"{names[index]}.shape[{axis}] is fixed at {size}, although the float "
-                        "model accepts other sizes: its code loops over this size, tests it or "
-                        "turns it into a plain number."
+                        f"model accepts other sizes: {cause}."
                     )
                     break
+
+    def find_tied_axes(self) -> None:
+        """A test such as `height == width` leaves one symbol for both, and no condition."""
+        base = self._axis_sizes(self.base)
+        for (index, axis), dim in self.axes.items():
+            home = self.homes.get(dims.symbol_name(dim) or "", (index, axis))
+            is_repeat = home[0] == index and home[1] != axis
+            if is_repeat and self.prober.accepts(base | {(index, axis): 2 * base[home]}):
+                name = self.prober.subject.signature.input_names[index]
+                self.gaps.append(f"The quantized graph needs {name}.shape[{axis}] == {dim}.")
 
     def _keep(self, condition: Condition, is_gap: bool) -> None:
         self.kept.append(condition)
@@ -151,9 +165,15 @@ class _Search:
                 f"{condition.right} ({condition.source})."
             )
 
+    def _singles_out_one(self, test: Condition) -> bool:
+        """Whether `test` fails only where a derived size is 1, as in `if frames > 1`."""
+        if (test.relation, test.right) not in ((">=", 2), ("!=", 1)):
+            return False
+        below = self._nearest_failures(Condition(test.left, ">=", 1))
+        return all(self._outcome(sizes) is Outcome.REJECTED for sizes in below)
+
     def _is_kept(self, guard: Condition) -> bool:
-        gap = guard.left - guard.right
-        return any((x.left - x.right, x.relation) == (gap, guard.relation) for x in self.kept)
+        return replace(guard, source="") in (replace(x, source="") for x in self.kept)
 
     def _small_sizes(self) -> dict[str, int]:
         """Small sizes under which every assumption holds. Equal sizes stay equal."""
@@ -173,11 +193,15 @@ class _Search:
         return sizes if self._outcome(sizes) is Outcome.AGREES else dict(self.traced.sizes)
 
     def _nearest_failures(self, condition: Condition) -> Iterator[Sizes]:
-        """For each size in `condition`, the nearest value below and above at which it fails."""
-        for name in sorted(dims.symbols(condition.left - condition.right)):
-            size = self.base[name]
-            for values in (range(size - 1, 0, -1), range(size + 1, size + _FARTHEST_PROBE)):
-                trials = (self.base | {name: value} for value in values)
+        """The nearest failure below and above, moving each of its sizes alone and all together."""
+        names = tuple(sorted(dims.symbols(condition.left - condition.right)))
+        for group in dict.fromkeys([*((name,) for name in names), names] if names else []):
+            size = min(self.base[name] for name in group)
+            for values in (
+                range(size, 0, -1),
+                range(size + 1, size + _FARTHEST_PROBE // len(group) ** 2),
+            ):
+                trials = (self.base | dict.fromkeys(group, value) for value in values)
                 failures = (x for x in trials if not condition.holds(x))
                 yield from islice((x for x in failures if _all_hold(self.kept, x)), 1)
 
@@ -211,11 +235,11 @@ def _all_hold(conditions: Sequence[Condition], sizes: Sizes) -> bool:
 
 def _holds_above_one(condition: Condition) -> bool:
     """True for tests such as `size > 1` and `size != 0`, which tracing takes for granted."""
-    gap = condition.left - condition.right
-    for size in map(dims.symbol, dims.symbols(gap)):
-        if condition.relation == ">=" and isinstance(offset := gap - size, int):
+    margin = condition.left - condition.right
+    for size in map(dims.symbol, dims.symbols(margin)):
+        if condition.relation == ">=" and isinstance(offset := margin - size, int):
             return offset >= -2
-        if condition.relation == "!=" and gap in (size, -size, size - 1, 1 - size):
+        if condition.relation == "!=" and margin in (size, -size, size - 1, 1 - size):
             return True
     return False
 

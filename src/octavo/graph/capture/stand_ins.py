@@ -1,28 +1,72 @@
 """What a model calls while it is traced, in place of functions that would fix a free size.
 
-PyTorch unrolls recurrent layers over time. They are traced as ops that know only their output
-shapes, and get their ATen names back in the finished graph.
+Some are spelled with other ops. Others, such as the recurrent layers that PyTorch would unroll, are
+traced as ops that know only their output shapes, and get their ATen names back in the graph.
 """
 
 import builtins
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_OPTIONS = (
-    "Tensor[] params, bool has_biases, int num_layers, float dropout, bool train, "
-    "bool bidirectional, bool batch_first"
-)
+aten = torch.ops.aten
+
+ATEN_OPS: dict[Any, Any] = {}
+"""The real op for each op that knows only shapes."""
 
 
-def _output_shapes(x: Tensor, state: Tensor | list[Tensor], *options: Any) -> tuple[Tensor, ...]:
+@contextmanager
+def stand_ins(watch: Callable[[Any], None]) -> Iterator[None]:
+    """`watch` sees the result of each torch function."""
+    plain_len, plain_sqrt = builtins.len, math.sqrt
+
+    def length(value: Any, /) -> Any:
+        is_tensor = issubclass(type(value), Tensor)
+        return value.size(0) if is_tensor and value.dim() else plain_len(value)
+
+    def sqrt(value: Any, /) -> Any:
+        return value**0.5 if isinstance(value, SymInt | torch.SymFloat) else plain_sqrt(value)
+
+    with patch.object(builtins, "len", length), patch.object(math, "sqrt", sqrt), _Mode(watch):
+        yield
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, watch: Callable[[Any], None]) -> None:
+        super().__init__()
+        self.watch = watch
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = _STAND_INS[func](*args, **kwargs) if func in _STAND_INS else None
+        if result is None:  # A stand-in declines the cases that need none.
+            result = func(*args, **kwargs)
+        self.watch(result)
+        return result
+
+
+def _shape_only(op: Any, shapes: Callable[..., Any]) -> Any:
+    name = op.overloadpacket.__name__
+    schema = str(op._schema)
+    torch.library.define(f"octavo_capture::{name}", schema[schema.index("(") :])
+    torch.library.register_fake(f"octavo_capture::{name}", shapes)
+    stand_in = getattr(torch.ops.octavo_capture, name).default
+    ATEN_OPS[stand_in] = op
+    return stand_in
+
+
+def _recurrent_shapes(x: Tensor, state: Tensor | list[Tensor], *options: Any) -> tuple[Tensor, ...]:
     states = [state] if isinstance(state, Tensor) else state
     bidirectional, batch_first = options[-2:]
     for each in states:
@@ -31,45 +75,112 @@ def _output_shapes(x: Tensor, state: Tensor | list[Tensor], *options: Any) -> tu
     return x.new_empty(*x.shape[:2], width), *(each.new_empty(each.shape) for each in states)
 
 
-def _define_stand_in(name: str) -> Any:
-    state, results = ("Tensor[]", 3) if name == "lstm" else ("Tensor", 2)
-    schema = f"(Tensor input, {state} hx, {_OPTIONS}) -> ({', '.join(['Tensor'] * results)})"
-    torch.library.define(f"octavo_capture::{name}", schema)
-    torch.library.register_fake(f"octavo_capture::{name}", _output_shapes)
-    return getattr(torch.ops.octavo_capture, name).default
+def _recurrent(op: Any, *args: Any, **kwargs: Any) -> Any:
+    # The overload for packed sequences has its list of weights one place later.
+    return op(*args) if not kwargs and isinstance(args[3], bool) else None
 
 
-_NAMES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_STAND_INS = {getattr(torch, name): _define_stand_in(name) for name in _NAMES}
-ATEN_OPS = {_STAND_INS[getattr(torch, x)]: getattr(torch.ops.aten, x).input for x in _NAMES}
+def _max_pool1d_shapes(
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil_mode: bool = False,
+) -> Tensor:
+    window = [1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation]
+    return aten.max_pool2d(x.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
 
 
-@contextmanager
-def stand_ins() -> Iterator[None]:
-    """`len` and `math.sqrt` would turn a free size into a plain number."""
-    plain_len, plain_sqrt = builtins.len, math.sqrt
-
-    def length(value: Any, /) -> Any:
-        is_tensor = issubclass(type(value), Tensor)
-        return value.size(0) if is_tensor and value.dim() else plain_len(value)
-
-    def sqrt(value: Any, /) -> Any:
-        return value**0.5 if isinstance(value, torch.SymInt | torch.SymFloat) else plain_sqrt(value)
-
-    with patch.object(builtins, "len", length), patch.object(math, "sqrt", sqrt), _Layers():
-        yield
+_MAX_POOL1D = _shape_only(aten.max_pool1d.default, _max_pool1d_shapes)
 
 
-class _Layers(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        # The overload for packed sequences has its list of weights one place later.
-        if func in _STAND_INS and not kwargs and isinstance(args[3], bool):
-            return _STAND_INS[func](*args)
-        # PyTorch would fold the batch into the channels of a batch norm.
-        if func is functional.instance_norm and kwargs["running_mean"] is None:
-            affine = kwargs["weight"], kwargs["bias"]
-            return torch.group_norm(args[0], int(args[0].shape[1]), *affine, kwargs["eps"])
-        return func(*args, **kwargs)
+def _max_pool(
+    count: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | None:
+    is_dense = _each(dilation, count) == [1] * count
+    if is_dense and (axes := _whole_axes(count, input, kernel_size, stride, padding)):
+        return input.amax(axes, keepdim=True)
+    if count == 1:
+        window = (_each(x, 1) for x in (kernel_size, stride or kernel_size, padding, dilation))
+        return _MAX_POOL1D(input, *window, ceil_mode)
+    return None
+
+
+def _average_pool(
+    count: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor | None:
+    axes = _whole_axes(count, input, kernel_size, stride, padding)
+    return input.mean(axes, keepdim=True) if axes and not divisor_override else None
+
+
+def _whole_axes(count: int, x: Tensor, kernel: Any, stride: Any, padding: Any) -> list[int]:
+    """The pooled axes, if the window is as large as a free size and so pools them whole."""
+    kernel = _each(kernel, count)
+    if not any(isinstance(size, SymInt) for size in kernel) or _each(padding, count) != [0] * count:
+        return []
+    strides = kernel if stride is None else _each(stride, count)
+    axes = []
+    for axis, size, step in zip(range(-count, 0), kernel, strides or kernel, strict=True):
+        if statically_known_true(size == x.shape[axis]):
+            axes.append(axis)
+        elif not (statically_known_true(size == 1) and statically_known_true(step == 1)):
+            return []
+    return axes
+
+
+def _adaptive_max_pool(count: int, input: Tensor, output_size: Any, **_: Any) -> Tensor | None:
+    is_global = _each(output_size, count) == [1] * count
+    return input.amax(list(range(-count, 0)), keepdim=True) if is_global else None
+
+
+def _instance_norm(
+    x: Tensor, *, running_mean: Any, weight: Any, bias: Any, eps: float, **_: Any
+) -> Tensor | None:
+    """PyTorch would fold the batch into the channels of a batch norm."""
+    if running_mean is not None:
+        return None
+    return torch.group_norm(x, int(x.shape[1]), weight, bias, eps)
+
+
+def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -> Tensor | None:
+    if not isinstance(steps, SymInt) or not (dtype is None or dtype.is_floating_point):
+        return None
+    shares = aten.arange(steps) / torch.sym_max(steps - 1, 1)
+    return (start + shares * (end - start)).to(dtype or torch.get_default_dtype())
+
+
+def _each(value: Any, count: int) -> list[Any]:
+    """One number stands for every axis."""
+    values = list(value) if isinstance(value, tuple | list) else [value]
+    return values * count if len(values) == 1 else values
+
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    functional.instance_norm: _instance_norm,
+    torch.linspace: _linspace,
+}
+for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+    _op = _shape_only(getattr(aten, _name).input, _recurrent_shapes)
+    _STAND_INS[getattr(torch, _name)] = partial(_recurrent, _op)
+for _count in (1, 2, 3):
+    _STAND_INS |= {
+        getattr(torch, f"max_pool{_count}d"): partial(_max_pool, _count),
+        getattr(functional, f"max_pool{_count}d"): partial(_max_pool, _count),
+        getattr(functional, f"avg_pool{_count}d"): partial(_average_pool, _count),
+        getattr(functional, f"adaptive_max_pool{_count}d"): partial(_adaptive_max_pool, _count),
+    }

@@ -72,10 +72,11 @@ def as_tensor(value: Any) -> Any:
 
 
 def own_copy(tensor: Any) -> Any:
-    """A dense copy on the CPU, which a model may write to."""
+    """A dense copy on the CPU, which a model may write to and autograd may follow."""
     if not isinstance(tensor, Tensor):
         return tensor
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    with torch.inference_mode(False):
+        return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
