@@ -1,6 +1,7 @@
 """The public stages in order, in one call."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Real
@@ -89,8 +90,8 @@ def _takes(prepared: Staged, call: Call) -> bool:
 
 @contextmanager
 def _progress() -> Iterator[Progress]:
-    console = Console(stderr=True)
+    console = Console(file=sys.stderr)  # Not looked up later: capture silences stderr for a while.
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    shown = console.is_terminal
+    shown = console.is_terminal and sys.stderr.isatty()
     with Progress(*columns, console=console, transient=True, disable=not shown) as progress:
         yield progress

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from octavo.graph.capture.calls import Call
-from octavo.graph.capture.values import describe, own_copy
+from octavo.graph.capture.errors import NotCapturable
+from octavo.graph.capture.values import describe, own_copy, tensors_in
 
 _MOST_CALLS = 4
 _MOST_BYTES = 128 * 2**20
@@ -43,5 +44,8 @@ class Samples:
 
 def output_tensors(result: Any) -> list[Tensor]:
     tensors: list[Tensor] = []
-    describe(result, tensors, objects=True)
+    try:
+        describe(result, tensors, objects=True)
+    except NotCapturable:  # Python code around the graphs may return anything.
+        return tensors_in(result)
     return tensors
