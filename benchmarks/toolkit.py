@@ -4,6 +4,7 @@ python -m benchmarks.toolkit [--only tensors|observer] [--data DIR]
 """
 
 import argparse
+import math
 import statistics
 import time
 import warnings
@@ -37,8 +38,8 @@ def medians(calls: dict[str, Callable[[], Any]], rounds: int, repeats: int) -> d
 
 
 def race_tensors(count: int, repeats: int, unit: str) -> None:
-    x = torch.randn(100, count // 100)
-    scales, points = torch.rand(100, dtype=torch.float64) / 50 + 0.01, torch.zeros(100).long()
+    x = torch.randn(rows := math.isqrt(count), rows)
+    scales, points = torch.rand(rows, dtype=torch.float64) / 50 + 0.01, torch.zeros(rows).long()
     forms = {
         "per tensor": ("quantize_per_tensor", (x, 0.02, 128), "quint8"),
         "per channel": ("quantize_per_channel", (x, scales, points, 0), "qint8"),
@@ -82,13 +83,15 @@ def race_observers(data: str | None, samples: int) -> None:
             getattr(observer, "calculate_qparams", dict)()
         return time.perf_counter() - start
 
-    calibrate(torch.nn.Identity)
     kinds = {
         "no observer": torch.nn.Identity,
         "octavo": octavo.L2Observer,
         "torch": HistogramObserver,
     }
-    cells = "  ".join(f"{who} {calibrate(make):.2f} s" for who, make in kinds.items())
+    rounds = [[calibrate(make) for make in kinds.values()] for _ in range(3)]
+    cells = "  ".join(
+        f"{who} {t:.2f} s" for who, t in zip(kinds, np.median(rounds, 0), strict=True)
+    )
     print(f"ResNet-50, {4 * len(batches)} images, {len(names)} observers  {cells}")
 
 
@@ -96,7 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["tensors", "observer"])
     parser.add_argument("--data", help="as for benchmarks.race; synthetic images without it")
-    parser.add_argument("--samples", type=int, default=32)
+    parser.add_argument("--samples", type=int, default=24)
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # PyTorch has deprecated everything that is timed here.
     torch.set_grad_enabled(False)

@@ -95,6 +95,18 @@ def test_l2_is_within_a_quarter_db_of_a_search_over_the_data(shape, settings):
     assert squared_error(x, fed(L2Observer(**settings), x)) <= 10**0.025 * min(errors)
 
 
+@pytest.mark.parametrize("shape", [torch.clone, torch.relu, lambda x: x.sort().values])
+def test_a_large_tensor_is_sampled_but_its_tails_are_exact(shape):
+    x = shape(torch.randn(1_000_003))
+    whole, in_pieces = fed(L2Observer(), x), fed(L2Observer(), *x.split(100_000))
+    tails = slice(-60, None)  # The last half octave, beyond 3.4 standard deviations.
+    assert torch.equal(whole.counts[..., tails], in_pieces.counts[..., tails])
+    assert whole.counts.sum() == pytest.approx(len(x), rel=0.001)
+    assert whole.qparams().scale == pytest.approx(in_pieces.qparams().scale, rel=0.01)
+    high = fed(PercentileObserver(percentile=90), x).range()[1].item()
+    assert high == pytest.approx(np.percentile(x, 90), rel=0.01)
+
+
 def test_kl_drops_an_outlier_but_keeps_common_values():
     x = torch.randn(100_000)
     _, high = fed(KLObserver(), x, torch.tensor([500.0])).range()

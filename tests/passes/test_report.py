@@ -42,7 +42,7 @@ def test_names_stay_text():
 
 
 def test_data_round_trip_is_strict_json():
-    report = Report((LayerReport("a", "Linear", "int8", "", math.inf, 9),), -math.inf, ("n",))
+    report = Report((LayerReport("a", "Linear", "int8", "", math.inf, 9),), -math.inf, ("n",), 0.5)
     assert Report.from_data(json.loads(json.dumps(report.to_data(), allow_nan=False))) == report
     for damaged in (None, {}, {**report.to_data(), "layers": [{"name": 3}]}):
         with pytest.raises(octavo.OctavoError, match="damaged"):

@@ -23,6 +23,14 @@ from octavo.tensor.qparams import (
 _NOT_SETTINGS = {"training", "enabled", "label", "pinned"}
 
 
+def extremes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's minimum and maximum, by the fastest call for the shape."""
+    if len(rows) > 1:
+        return rows.amin(1), rows.amax(1)
+    low, high = rows.aminmax()
+    return low[None], high[None]
+
+
 class Observer(nn.Module):
     """Passes tensors through unchanged, and chooses parameters from what it saw.
 
@@ -83,14 +91,14 @@ class Observer(nn.Module):
         if x.numel() == 0:
             return
         rows = self._rows(x)
-        low, high = rows.amin(1), rows.amax(1)
+        low, high = extremes(rows)
         if not math.isfinite(high.max().item() - low.min().item()):
             if low.isnan().any():
                 raise OctavoError(
                     f"There is a NaN in {self.label}. Remove the calibration data that causes it."
                 )
             rows = rows.nan_to_num(posinf=0.0, neginf=0.0)
-            low, high = rows.amin(1), rows.amax(1)
+            low, high = extremes(rows)
         self._widen(low, high)
         self.update(rows)
 
@@ -99,12 +107,12 @@ class Observer(nn.Module):
         if type(other) is not type(self) or other.settings() != self.settings():
             raise OctavoError(f"Cannot merge {other!r} into {self!r}: their settings must agree.")
         if other.calibrated:
-            extremes = self.low, self.high
+            before = self.low, self.high
             self._widen(other.low, other.high)
             try:
                 self.absorb(other)
             except OctavoError:
-                self.low, self.high = extremes
+                self.low, self.high = before
                 raise
         return self
 

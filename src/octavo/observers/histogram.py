@@ -16,7 +16,8 @@ from octavo.observers.base import Observer
 
 _OCTAVES = 24
 _MANTISSA_BITS = 23
-_VALUES_IN_CACHE = 2**17
+_VALUES_IN_CACHE = 2**18
+_SAMPLED_ABOVE, _BLOCK, _TAIL_SHARE, _ONE_IN = 2**17, 64, 32, 11
 
 
 class HistogramObserver(Observer):
@@ -46,18 +47,16 @@ class HistogramObserver(Observer):
 
     def update(self, rows: Tensor) -> None:
         self._slide()
-        counts = self.counts.clone()
-        step = max(1, _VALUES_IN_CACHE // rows.shape[1])
-        for block, top, total in zip(
-            *(x.split(step) for x in (rows, self.top, counts)), strict=True
-        ):
-            starts = torch.arange(len(block), dtype=torch.int32)[:, None] * (2 * self._bins)
-            bottom = top[:, None] - (self._bins - 1)
-            for bits in block.view(torch.int32).split(_VALUES_IN_CACHE, dim=1):
-                bins = (bits & 0x7FFFFFFF).bitwise_right_shift_(self._shift)
-                bins.sub_(bottom).clamp_min_(0).sub_(bits >> 31, alpha=self._bins).add_(starts)
-                total += torch.bincount(bins.flatten(), minlength=total.numel()).view_as(total)
-        self.counts = counts
+        bottom = self.top - (self._bins - 1)
+        if self.axis is None:
+            parts = _tails_and_sample(rows[0])
+            counts = sum(
+                self._count(values.reshape(1, -1), bottom) * weight for values, weight in parts
+            )
+        else:
+            step = max(1, _VALUES_IN_CACHE // rows.shape[1])
+            counts = torch.cat([*map(self._count, rows.split(step), bottom.split(step))])
+        self.counts = self.counts + counts
 
     def absorb(self, other: Self) -> None:
         self._slide()
@@ -68,6 +67,14 @@ class HistogramObserver(Observer):
         blocks = (slice(start, start + step) for start in range(0, len(self.top), step))
         limits = torch.cat([self._limits_of(block) for block in blocks]).float()
         return torch.maximum(self.low, -limits[:, -1]), torch.minimum(self.high, limits[:, 0])
+
+    def _count(self, rows: Tensor, bottom: Tensor) -> Tensor:
+        bits = rows.view(torch.int32)
+        starts = torch.arange(len(bits), dtype=torch.int32)[:, None] * (2 * self._bins)
+        bins = (bits & 0x7FFFFFFF).bitwise_right_shift_(self._shift)
+        bins = bins.sub_(bottom[:, None]).clamp_min_(0).add_(starts)
+        bins = bins.sub_(bits >> 31, alpha=self._bins).flatten()
+        return torch.bincount(bins, minlength=len(bits) * 2 * self._bins).view(len(bits), 2, -1)
 
     def _limits_of(self, channels: slice) -> Tensor:
         counts = self.counts[channels].double()
@@ -157,6 +164,24 @@ class KLObserver(HistogramObserver):
         floor = 0.01 / counts.sum()
         divergence = (true * np.log((true + floor) / (merged + floor))).sum(1)
         return float(limits[divergence.argmin()])
+
+
+def _tails_and_sample(row: Tensor) -> list[tuple[Tensor, int]]:
+    """Values to count, each with its weight.
+
+    Clipping turns on the tails, so in a long row the blocks that hold either tail are counted in
+    full. A sample stands for the others, with a prime stride so as not to follow the shape.
+    """
+    if len(row) <= _SAMPLED_ABOVE:
+        return [(row, 1)]
+    blocks = row.unfold(0, _BLOCK, _BLOCK)
+    in_tail = np.zeros(len(blocks), bool)
+    for peaks in (blocks.amax(1).numpy(), -blocks.amin(1).numpy()):
+        in_tail |= peaks > np.partition(peaks, rank := -len(blocks) // _TAIL_SHARE)[rank]
+        in_tail[peaks.argmax()] = True
+    tails = blocks.index_select(0, torch.from_numpy(np.flatnonzero(in_tail)))
+    sample = blocks.index_select(0, torch.from_numpy(np.flatnonzero(~in_tail)[::_ONE_IN].copy()))
+    return [(torch.cat([tails.flatten(), row[blocks.numel() :]]), 1), (sample, _ONE_IN)]
 
 
 def _lowered(counts: Tensor, by: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo.errors import OctavoError
-from octavo.observers.base import Observer
+from octavo.observers.base import Observer, extremes
 
 
 class MinMaxObserver(Observer):
@@ -34,7 +34,7 @@ class MovingAverageObserver(Observer):
         self.average, self.batches = torch.empty(0), torch.tensor(0)
 
     def update(self, rows: Tensor) -> None:
-        self._move_towards(torch.stack([rows.amin(1), rows.amax(1)]), self.averaging_constant)
+        self._move_towards(torch.stack(extremes(rows)), self.averaging_constant)
         self.batches = self.batches + 1
 
     def absorb(self, other: Self) -> None:
@@ -46,6 +46,6 @@ class MovingAverageObserver(Observer):
     def range(self) -> tuple[Tensor, Tensor]:
         return self.average[0], self.average[1]
 
-    def _move_towards(self, extremes: Tensor, share: float) -> None:
-        start = self.average if self.batches else extremes
-        self.average = start + share * (extremes - start)
+    def _move_towards(self, target: Tensor, share: float) -> None:
+        start = self.average if self.batches else target
+        self.average = start + share * (target - start)

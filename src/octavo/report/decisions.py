@@ -30,6 +30,7 @@ class Report:
     layers: tuple[LayerReport, ...] = ()
     sqnr_db: float | None = None
     notes: tuple[str, ...] = ()
+    top_class_agreement: float | None = None
 
     @property
     def int8_fraction(self) -> float:
@@ -50,13 +51,15 @@ class Report:
             "layers": [asdict(each) | {"sqnr_db": _stored(each.sqnr_db)} for each in self.layers],
             "sqnr_db": _stored(self.sqnr_db),
             "notes": list(self.notes),
+            "top_class_agreement": _stored(self.top_class_agreement),
         }
 
     @classmethod
     def from_data(cls, data: Any) -> "Report":
         try:
             layers = tuple(map(_layer_from, data["layers"]))
-            return cls(layers, _decibels(data["sqnr_db"]), tuple(map(_text, data["notes"])))
+            notes, agreement = tuple(map(_text, data["notes"])), data.get("top_class_agreement")
+            return cls(layers, _number(data["sqnr_db"]), notes, _number(agreement))
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise OctavoError(
                 f"The stored report is damaged ({type(error).__name__}: {error}). "
@@ -71,7 +74,7 @@ def _layer_from(data: Any) -> LayerReport:
     count = int(data["multiply_adds"])
     if count < 0:
         raise ValueError("a negative count of multiply-adds")
-    return LayerReport(name, op, precision, reason, _decibels(data["sqnr_db"]), count)
+    return LayerReport(name, op, precision, reason, _number(data["sqnr_db"]), count)
 
 
 def _text(value: Any) -> str:
@@ -80,11 +83,11 @@ def _text(value: Any) -> str:
     return value
 
 
-def _stored(decibels: float | None) -> float | str | None:
-    if decibels is None:
+def _stored(number: float | None) -> float | str | None:
+    if number is None:
         return None
-    return float(decibels) if abs(decibels) < float("inf") else str(float(decibels))
+    return float(number) if abs(number) < float("inf") else str(float(number))
 
 
-def _decibels(value: Any) -> float | None:
+def _number(value: Any) -> float | None:
     return None if value is None else float(value)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -45,6 +46,12 @@ def rich_report(report: "Report") -> "RenderableType":
     return Group(table, Text(), *map(Text, _remarks(report, rows)))
 
 
+def common_name(names: Sequence[str]) -> str:
+    """For names that differ only in their numbers: one name, with `*` where they differ."""
+    pieces = zip(*(re.split(r"(\d+)", name) for name in names), strict=True)
+    return "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+
+
 def _rows(report: "Report") -> list[_Row]:
     fold = len(report.layers) > _FOLD_ABOVE
     groups = defaultdict(list)
@@ -55,8 +62,7 @@ def _rows(report: "Report") -> list[_Row]:
 
 
 def _row(layers: list["LayerReport"]) -> _Row:
-    pieces = zip(*(re.split(r"(\d+)", layer.name) for layer in layers), strict=True)
-    name = "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+    name = common_name([layer.name for layer in layers])
     measured = [layer.sqnr_db for layer in layers if layer.sqnr_db is not None]
     worst = f"{min(measured):.1f}" if measured else ""
     first = layers[0]
@@ -78,6 +84,8 @@ def _remarks(report: "Report", rows: list[_Row]) -> list[str]:
     ]
     if report.sqnr_db is not None:
         totals.append(f"Output SQNR {report.sqnr_db:.1f} dB")
+    if report.top_class_agreement is not None:
+        totals.append(f"The top class agrees with float on {report.top_class_agreement:.1%}")
     return [*lines, *map(printable, report.notes), ". ".join(totals) + "."]
 
 

@@ -17,10 +17,11 @@ def quantize_array(x: np.ndarray, params: QParams, device: str = "cpu") -> np.nd
         from octavo.tensor.kernels import run_quantize
 
         return run_quantize(x, params, device)
-    steps = unclamped(x, params)
+    scale, zero_point = _broadcast(params, x.ndim)
+    steps = _unclamped(x, scale, zero_point)
     np.minimum(steps, params.quant_max, out=steps)
     np.maximum(steps, params.quant_min, out=steps)
-    np.copyto(steps, _along(params.zero_point, params, x), where=np.isnan(steps))
+    np.copyto(steps, zero_point, where=np.isnan(steps))
     return steps.astype(params.dtype.storage)
 
 
@@ -30,24 +31,26 @@ def dequantize_array(integers: np.ndarray, params: QParams, device: str = "cpu")
         from octavo.tensor.kernels import run_dequantize
 
         return run_dequantize(integers, params, device)
-    values: np.ndarray = integers.astype(_exact_float(params))
-    values -= _along(params.zero_point, params, integers)
-    values = values.astype(np.float32, copy=False)
-    values *= _along(params.scale, params, integers)
-    return values
+    scale, zero_point = _broadcast(params, integers.ndim)
+    centred = np.asarray(integers.astype(zero_point.dtype) - zero_point, np.float32)
+    return np.multiply(centred, scale, out=centred)
 
 
-def unclamped(x: np.ndarray, params: QParams) -> np.ndarray:
-    """The integers for float32 `x` before they are clamped, held exactly in floats."""
-    steps = np.rint(x * (1 / _along(params.scale, params, x)))
-    steps = np.asarray(steps, _exact_float(params))
-    steps += _along(params.zero_point, params, x)
-    return steps
+@np.errstate(over="ignore")
+def is_unclamped(x: np.ndarray, params: QParams) -> np.ndarray:
+    """Where quantizing `x` only rounds."""
+    steps = _unclamped(x.astype(np.float32, copy=False), *_broadcast(params, x.ndim))
+    return np.asarray((params.quant_min <= steps) & (steps <= params.quant_max))
 
 
-def _exact_float(params: QParams) -> type:
-    return np.float64 if params.dtype is qint32 else np.float32
+def _unclamped(x: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
+    return np.asarray(np.rint(x * np.reciprocal(scale)) + zero_point)
 
 
-def _along(values: np.ndarray, params: QParams, x: np.ndarray) -> np.ndarray:
-    return values if params.axis is None else values.reshape(-1, *[1] * (x.ndim - 1 - params.axis))
+def _broadcast(params: QParams, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """The scale, and the zero point in a float type that holds each integer exactly."""
+    zero_point = params.zero_point.astype(np.float64 if params.dtype is qint32 else np.float32)
+    if params.axis is None:
+        return params.scale, zero_point
+    shape = (-1,) + (1,) * (rank - 1 - params.axis)
+    return params.scale.reshape(shape), zero_point.reshape(shape)

@@ -17,12 +17,7 @@ def is_torch(value: object) -> bool:
 def to_numpy(value: Any, name: str) -> np.ndarray:
     """View a tensor, an array or a sequence of real numbers as an array."""
     try:
-        if is_torch(value):
-            if value.dtype is sys.modules["torch"].bfloat16:
-                value = value.float()
-            array = value.numpy(force=True)
-        else:
-            array = np.asarray(value)
+        array = _from_torch(value) if is_torch(value) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise OctavoError(f"{name} must be a dense array of real numbers: {error}") from error
     if array.dtype.kind not in "fiu":
@@ -32,3 +27,11 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
 
 def from_numpy(array: np.ndarray, as_torch: bool) -> Any:
     return sys.modules["torch"].from_numpy(array) if as_torch else array
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):  # It has a gradient, another device, or bfloat16 values.
+        is_bfloat16 = tensor.dtype is sys.modules["torch"].bfloat16
+        return (tensor.float() if is_bfloat16 else tensor).numpy(force=True)

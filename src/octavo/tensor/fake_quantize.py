@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.tensor.arithmetic import dequantize_array, quantize_array, unclamped
+from octavo.tensor.arithmetic import dequantize_array, is_unclamped, quantize_array
 from octavo.tensor.arrays import from_numpy, is_torch, to_numpy
 from octavo.tensor.dtypes import QDType, as_qdtype, qint8, quint8
 from octavo.tensor.qparams import QParams, per_channel_qparams, per_tensor_qparams
@@ -50,8 +50,6 @@ def _fake_quantize(x: Any, array: np.ndarray, params: QParams) -> Any:
     result = from_numpy(values, True).to(x)
     if not x.requires_grad:
         return result
-    with np.errstate(over="ignore"):
-        steps = unclamped(array.astype(np.float32, copy=False), params)
-    inside = np.asarray((params.quant_min <= steps) & (steps <= params.quant_max))
+    inside = from_numpy(is_unclamped(array, params), True).to(x.device)
     # The difference is exactly zero, and carries the gradient.
-    return result + (x - x.detach()).where(from_numpy(inside, True).to(x.device), 0)
+    return result + (x - x.detach()).where(inside, 0)

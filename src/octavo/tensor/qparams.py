@@ -102,11 +102,16 @@ def per_channel_qparams(
                 f"needs {shape[axis]} values in one dimension."
             )
     if shape[axis]:
-        # argmin and argmax both stop at a NaN.
+        # Only the extremes can be at fault. argmin and argmax both stop at a NaN.
         for index in (scales.argmin(), scales.argmax()):
-            checked_scale(scales[index], f"scales[{index}]")
-        for index in (zero_points.argmin(), zero_points.argmax(), (zero_points % 1).argmax()):
-            _checked_zero_point(zero_points[index], low, high, f"zero_points[{index}]")
+            if not SMALLEST_SCALE <= scales.item(index) <= LARGEST_SCALE:
+                checked_scale(scales[index], f"scales[{index}]")
+        suspects = [zero_points.argmin(), zero_points.argmax()]
+        if zero_points.dtype.kind == "f":
+            suspects.append((np.rint(zero_points) != zero_points).argmax())
+        for index in suspects:
+            if not _is_zero_point(zero_points.item(index), low, high):
+                _checked_zero_point(zero_points[index], low, high, f"zero_points[{index}]")
     return QParams(scales.astype(np.float32), zero_points.astype(np.int32), dtype, low, high, axis)
 
 
@@ -148,10 +153,14 @@ def range_qparams(
     )
 
 
+def _is_zero_point(value: float, low: int, high: int) -> bool:
+    return low <= value <= high and value % 1 == 0
+
+
 def _checked_zero_point(value: Any, low: int, high: int, name: str) -> int:
     if not isinstance(value, int):
         value = _single(value, name)
-    if not (low <= value <= high and value % 1 == 0):
+    if not _is_zero_point(value, low, high):
         raise OctavoError(f"{name} is {value}, but must be an integer within {low}..{high}.")
     return int(value)
 

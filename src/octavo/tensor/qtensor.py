@@ -24,7 +24,7 @@ class QTensor:
     __slots__ = ("__weakref__", "as_torch", "device", "integers", "params")
 
     def __init__(self, integers: np.ndarray, params: QParams, as_torch: bool, device: str) -> None:
-        integers.flags.writeable = False
+        integers.setflags(write=False)
         self.integers, self.params, self.as_torch, self.device = integers, params, as_torch, device
 
     @property
