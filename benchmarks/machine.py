@@ -1,18 +1,14 @@
 """What a figure was measured on."""
 
-import platform
-import re
 from functools import cache
-from pathlib import Path
 
 from llvmlite import binding
 
+from octavo.engines.cpu import host
+
 
 def cpu_name() -> str:
-    listing = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", listing.read_text()) if listing.exists() else None
-    name = found[1] if found else platform.processor() or platform.machine()
-    return f"{name} ({binding.get_host_cpu_name()}, {'VNNI' if has_vnni() else 'no VNNI'})"
+    return f"{host.cpu_name().removesuffix(')')}, {'VNNI' if has_vnni() else 'no VNNI'})"
 
 
 def has_vnni() -> bool:

@@ -4,9 +4,11 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+from octavo.profiling.stopwatch import time_calls
+
 PAUSE_SECONDS = 0.1  # Lets the idle threads of the last runtime stop spinning.
 TURN_SECONDS = 0.15
-TURN_CALLS = 2
+MOST_CALLS = 100_000
 
 
 def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -15,14 +17,5 @@ def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dic
         for name, job in jobs.items():
             time.sleep(PAUSE_SECONDS)
             job()  # Wakes its threads and refills the caches.
-            samples[name] += _turn(job)
+            samples[name] += time_calls(job, TURN_SECONDS, MOST_CALLS)
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
-
-
-def _turn(job: Callable[[], object]) -> list[float]:
-    seconds: list[float] = []
-    while len(seconds) < TURN_CALLS or sum(seconds) < TURN_SECONDS:
-        start = time.perf_counter()
-        job()
-        seconds.append(time.perf_counter() - start)
-    return seconds

@@ -4,7 +4,11 @@ import sys
 
 import typer
 
+from octavo.cli.bench import bench
+from octavo.cli.compare import compare
+from octavo.cli.devices import devices
 from octavo.cli.inspect import inspect
+from octavo.cli.profile import profile
 from octavo.cli.quantize import quantize
 from octavo.cli.terminal import say
 from octavo.errors import OctavoError
@@ -19,6 +23,10 @@ app = typer.Typer(
 )
 app.command()(quantize)
 app.command()(inspect)
+app.command()(compare)
+app.command()(profile)
+app.command()(bench)
+app.command()(devices)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,0 +1,32 @@
+"""The assembly of a model's generated kernels."""
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+from octavo.engines.cpu.compiler import assembly
+from octavo.engines.cpu.executable import generate
+from octavo.engines.cpu.kernel import Workshop
+from octavo.engines.cpu.tiles import tile_ir
+from octavo.profiling.layers import layer_names
+from octavo.profiling.native_calls import engines_of
+from octavo.report.profile_text import shown_name
+from octavo.report.text import printable
+
+
+def kernel_assembly(model: Any) -> str:
+    """Each distinct kernel and tile function once, under the names of the layers that run it."""
+    users, ir_of = defaultdict(list), functools.cache(tile_ir)
+    for engine in engines_of(model):
+        steps, shop = engine.program.steps, Workshop(engine.isa, engine.program.constants)
+        for index, (layer, step) in enumerate(zip(layer_names(steps), steps, strict=True)):
+            kernel = generate(step, shop, index)
+            tiles = sorted((tile.name, ir_of(tile)) for tile in kernel.tiles)
+            for name, ir in [(kernel.name, kernel.ir()), *tiles]:
+                users[name, ir, engine.isa].append(printable(shown_name(layer)))
+    return "\n".join(
+        f"# {name}, for {isa.name}\n"
+        + "".join(f"#   {layer}\n" for layer in dict.fromkeys(layers))
+        + assembly(ir, isa)
+        for (name, ir, isa), layers in users.items()
+    )
