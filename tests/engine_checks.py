@@ -5,6 +5,7 @@ import mmap
 from dataclasses import replace
 
 import numpy as np
+import other_machine
 
 from octavo.engines.cpu import dots
 from octavo.engines.cpu.engine import CpuEngine
@@ -48,12 +49,14 @@ def run_everywhere(program, *calls, isas=ALL_ISAS):
     """The reference engine's outputs for each call, once the CPU engine has matched their bits."""
     reference = ReferenceEngine(program)
     expected = [reference.run(inputs) for inputs in calls]
+    results = [other_machine.run_there(program, calls)] if other_machine.COMMAND else []
     for isa in isas:
         for threads in (1, 3) if isa in FASTEST else (2,):
             engine = CpuEngine(program, threads, isa)
-            for inputs, outputs in zip(calls, expected, strict=True):
-                actual = engine.run([guarded(array) for array in inputs])
-                for want, got in zip(outputs, actual, strict=True):
-                    where = f"{isa.name} on {threads} threads"
-                    np.testing.assert_array_equal(bits(got), bits(want), where, strict=True)
+            outputs = [engine.run([guarded(array) for array in inputs]) for inputs in calls]
+            results.append((f"{isa.name} on {threads} threads", outputs))
+    for where, actual in results:
+        for wanted, given in zip(expected, actual, strict=True):
+            for want, got in zip(wanted, given, strict=True):
+                np.testing.assert_array_equal(bits(got), bits(want), where, strict=True)
     return expected

@@ -9,11 +9,14 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.program.dims import Sizes, evaluate
+from octavo.program.input_limits import check_limits, has_limits
 from octavo.program.input_sizes import check_conditions, read_sizes
 from octavo.program.program import Program
 from octavo.program.verify import verify
 
 Shapes = tuple[tuple[int, ...], ...]
+
+_OTHER_FLOATS = ("float16", "bfloat16", "float64")
 
 
 class Engine(ABC):
@@ -24,24 +27,28 @@ class Engine(ABC):
         self._obligations = verify(program)
         self._dtypes = [np.dtype(spec.dtype) for spec in program.interface.inputs]
         self._signature = program.interface.signature
-        # A half or double model computes in float32, and takes and gives its own dtype.
-        self._other_floats = {"float16", "bfloat16", "float64"} & {*self._signature.output_dtypes}
+        inputs = list(enumerate(program.interface.inputs))
+        self._limited = [(index, spec) for index, spec in inputs if has_limits(spec)]
+        # A half or double model computes in float32, and takes and gives its own dtypes.
+        self._widened, self._narrowed = (
+            {index: dtype for index, dtype in enumerate(dtypes) if dtype in _OTHER_FLOATS}
+            for dtypes in (self._signature.input_dtypes, self._signature.output_dtypes)
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._signature.bind(args, kwargs)
-        torch = sys.modules.get("torch")
-        from_torch = torch is not None and any(isinstance(x, torch.Tensor) for x in inputs)
-        if from_torch or self._other_floats:
-            inputs = [self._to_numpy(index, x) for index, x in enumerate(inputs)]
+        inputs, torch = self._signature.bind(args, kwargs), None
+        for index, value in enumerate(inputs):
+            if type(value) is not np.ndarray or self._widened:
+                torch = sys.modules.get("torch") if hasattr(value, "numpy") else torch
+                inputs[index] = self._to_numpy(index, value)
         outputs: list[Any] = self.run(inputs)
-        if from_torch and torch is not None:
+        if torch is not None:
             outputs = [torch.from_numpy(x) for x in outputs]
-        if self._other_floats:
-            for index, dtype in enumerate(self._signature.output_dtypes):
-                if from_torch and dtype in self._other_floats:
-                    outputs[index] = outputs[index].to(getattr(torch, dtype))
-                elif dtype in self._other_floats - {"bfloat16"}:
-                    outputs[index] = outputs[index].astype(dtype)
+        for index, dtype in self._narrowed.items():
+            if torch is not None:
+                outputs[index] = outputs[index].to(getattr(torch, dtype))
+            elif dtype != "bfloat16":  # NumPy has none.
+                outputs[index] = outputs[index].astype(dtype)
         return self._signature.build(outputs)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -53,6 +60,8 @@ class Engine(ABC):
             if not isinstance(array, np.ndarray) or array.dtype != dtype:
                 raise self._wrong_dtype(len(arrays), getattr(array, "dtype", type(array).__name__))
             arrays.append(array if array.flags.c_contiguous else np.ascontiguousarray(array))
+        for index, spec in self._limited:
+            check_limits(spec, arrays[index])
         try:
             return self._execute(arrays)
         except MemoryError as error:
@@ -76,7 +85,7 @@ class Engine(ABC):
 
     def _to_numpy(self, index: int, value: Any) -> Any:
         dtype = str(getattr(value, "dtype", "")).removeprefix("torch.")
-        widen = dtype in self._other_floats
+        widen = dtype == self._widened.get(index)
         if not hasattr(value, "numpy"):
             return value.astype(np.float32) if widen else value
         try:

@@ -1,5 +1,6 @@
 """What a model takes: its flat inputs, the sizes that it accepts, and its Python signature."""
 
+import math
 from dataclasses import dataclass
 
 from octavo.program.dims import Condition, Shape
@@ -8,11 +9,17 @@ from octavo.program.signature import Signature
 
 @dataclass(frozen=True)
 class Input:
-    """One input tensor. A free axis is a bare symbol where it first appears."""
+    """One input tensor. A free axis is a bare symbol where it first appears.
+
+    It is refused if a value lies outside `lowest..highest`, or if none is as large as `faintest`.
+    """
 
     name: str
     dtype: str
     shape: Shape
+    lowest: float = -math.inf
+    highest: float = math.inf
+    faintest: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,12 @@ class _Verifier:
 
     def check_outputs(self) -> None:
         self.where, outputs = "the outputs", self.program.outputs
+        signature = self.program.interface.signature
+        ends = len(self.program.interface.inputs), len(outputs)
+        self.need(
+            (len(signature.input_names), len(signature.output_names)) == ends,
+            "the signature does not fit",
+        )
         self.need(len({x.buffer for x in outputs}) == len(outputs), "two share a buffer")
         for output in outputs:
             self.check_shape(output.shape)

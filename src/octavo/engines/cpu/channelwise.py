@@ -104,7 +104,12 @@ def _weigh_integers(k: Kernel, step: Product, weight: np.ndarray) -> _Combine:
         k.repeat(taps // 2, add, _UNROLL_BELOW if taps < _UNROLL_BELOW else 2)
         if taps % 2:
             add(taps // 2, last=0)
-        return running[0].get().shuffle([*map(order.index, range(CHUNK))], running[-1].get())
+        sums = [part.get() for part in running]
+        while len(sums) > 1:
+            sums = [
+                a.shuffle(range(2 * a.lanes), b) for a, b in zip(sums[::2], sums[1::2], strict=True)
+            ]
+        return sums[0].shuffle([*map(order.index, range(CHUNK))])
 
     return combine
 

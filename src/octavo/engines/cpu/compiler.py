@@ -63,8 +63,9 @@ def _optimize(ir: str, isa: Isa) -> llvm.ModuleRef:
 @functools.cache
 def _target(isa: Isa) -> tuple[str, str]:
     if isa.cpu:
-        # Without the last, LLVM splits each `vpdpwssd` into a multiply and an add.
-        return isa.cpu, ",".join(f"+{name}" for name in (*isa.features, "fast-dpwssd"))
+        # Without this tuning, LLVM splits each `vpdpwssd` into a multiply and an add.
+        tuning = ["fast-dpwssd"] if isa.cpu.startswith("x86") else []
+        return isa.cpu, ",".join(f"+{name}" for name in (*isa.features, *tuning))
     flags = ("-+"[present] + name for name, present in sorted(host_features().items()))
     return llvm.get_host_cpu_name(), ",".join(flags)
 

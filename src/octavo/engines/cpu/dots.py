@@ -68,3 +68,17 @@ def vnni_bytes(total: Value, a: Value, w: Value) -> Value:
 def vnni_words(total: Value, a: Value, w: Value) -> Value:
     name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
     return a.k.call(name, [total, a.bits_as("int16"), w.bits_as("int16")], "int32")
+
+
+def sdot_bytes(total: Value, a: Value, w: Value) -> Value:
+    """`sdot` is signed on both sides, so this takes the activations as 128 lower than they are."""
+    signed = (a ^ 0x80808080).bits_as("int8")
+    return a.k.call(
+        "llvm.aarch64.neon.sdot.v4i32.v16i8", [total, signed, w.bits_as("int8")], "int32"
+    )
+
+
+def neon_words(total: Value, a: Value, w: Value) -> Value:
+    products = a.bits_as("int16").to("int32") * w.bits_as("int16").to("int32")
+    halves = [products.shuffle(range(start, start + 4)) for start in (0, 4)]
+    return total + a.k.call("llvm.aarch64.neon.addp.v4i32", halves, "int32")

@@ -8,9 +8,11 @@ from octavo.engines.cpu.executable import Executable, Plan
 from octavo.engines.cpu.isa import Isa, choose_isa
 from octavo.engines.cpu.kernel import NODES_PER_STEP
 from octavo.engines.cpu.pool import choose_threads
+from octavo.engines.cpu.self_test import passes_self_test
 from octavo.engines.cpu.workspace import Workspace
 from octavo.engines.engine import Engine, Shapes
 from octavo.engines.faults import failed_check
+from octavo.errors import OctavoError
 from octavo.program.program import Program
 
 _MOST_PLANS = 1024
@@ -25,6 +27,11 @@ class CpuEngine(Engine):
         super().__init__(program)
         self._asked_threads = threads
         self.threads, self.isa = choose_threads(threads), isa or choose_isa()
+        if not passes_self_test(self.isa):
+            raise OctavoError(
+                f"This CPU's {self.isa.name} instructions gave wrong sums in a self-test. "
+                "Set OCTAVO_ISA=portable."
+            )
         self._executable = Executable(program, self.isa)
         self._plans: dict[Shapes, Plan] = {}
         self._idle: list[Workspace] = []

@@ -5,8 +5,10 @@ import os
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from octavo.engines.cpu import dots
+from octavo.engines.cpu.builder import IS_X86
 from octavo.errors import OctavoError
 
 
@@ -15,7 +17,8 @@ class Isa:
     """A tile is six rows by `vectors` vectors of `lanes` 32-bit sums.
 
     `cpu` is LLVM's name for the target, or "" for the host. `short_sums` marks AVX2, whose byte
-    kernels are exact only within the bounds of `short_sums.py`.
+    kernels are exact only within the bounds of `short_sums.py`. `bytes` takes each activation as
+    `byte_offset` lower than it is. Winograd pays for up to `winograd_weights` pairs of channels.
     """
 
     name: str
@@ -26,20 +29,33 @@ class Isa:
     bytes: dots.Step
     words: dots.Step
     short_sums: bool = False
+    byte_offset: int = 0
+    winograd_weights: int = 128 * 128
 
 
 _V3 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_AVX2 = dots.avx2_bytes, dots.avx2_words
+_VNNI = dots.vnni_bytes, dots.vnni_words
+_NEON = dots.sdot_bytes, dots.neon_words
 
 # From slowest to fastest.
 ISAS = {
     isa.name: isa
     for isa in (
         Isa("portable", "", (), 8, 1, dots.portable_bytes, dots.portable_words),
-        Isa("avx2", "x86-64-v3", _V3, 8, 2, dots.avx2_bytes, dots.avx2_words, short_sums=True),
-        Isa("avxvnni", "x86-64-v3", (*_V3, "avxvnni"), 8, 2, dots.vnni_bytes, dots.vnni_words),
+        Isa("avx2", "x86-64-v3", _V3, 8, 2, *_AVX2, short_sums=True, winograd_weights=256 * 256),
+        Isa("avxvnni", "x86-64-v3", (*_V3, "avxvnni"), 8, 2, *_VNNI),
+        Isa("avx512vnni", "x86-64-v4", (*_V4, "avx512vnni"), 16, 4, *_VNNI),
         Isa(
-            "avx512vnni", "x86-64-v4", (*_V4, "avx512vnni"), 16, 4, dots.vnni_bytes, dots.vnni_words
+            "sdot",
+            "generic",
+            ("neon", "dotprod"),
+            4,
+            4,
+            *_NEON,
+            byte_offset=128,
+            winograd_weights=0,
         ),
     )
 }
@@ -47,10 +63,11 @@ ISAS = {
 
 @functools.cache
 def host_features() -> dict[str, bool]:
-    try:
+    if IS_X86:
         return dict(llvm.get_host_cpu_features())
-    except RuntimeError:  # LLVM cannot list them on every system.
-        return {}
+    simd = np.show_config(mode="dicts")["SIMD Extensions"]  # LLVM does not look for `dotprod`.
+    found = {*simd.get("baseline", ()), *simd.get("found", ())}
+    return {"neon": True, "dotprod": True} if "ASIMDDP" in found else {}
 
 
 def available_isas() -> list[str]:

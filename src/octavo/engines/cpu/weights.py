@@ -34,10 +34,9 @@ class PackedWeights:
         self.dtype = step.input.dtype
         kind = _KINDS[self.dtype, weight.dtype.name]
         self.note = ""
-        self._pack(
-            replace(Tile.covering(isa, kind, self.columns, pitch), seeded=step.zero_point != 0)
-        )
-        self.seeds = self._starts(0, step.zero_point)
+        zero_point = step.zero_point - (isa.byte_offset if kind == "bytes" else 0)
+        self._pack(replace(Tile.covering(isa, kind, self.columns, pitch), seeded=zero_point != 0))
+        self.seeds = self._starts(0, zero_point)
         self.short_tile: Tile | None = None
         if kind == "bytes" and isa.short_sums:
             groups = measure_groups(self.panels)

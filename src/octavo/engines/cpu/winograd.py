@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from octavo.engines.cpu import dots
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks
@@ -30,8 +29,7 @@ _LARGEST_SUM = 2**25 - 1
 
 # With few channels the transforms cost more than they save. With many, the weights, which grow
 # eightfold, take longer to read than the direct kernel takes on the small maps that they meet.
-# That point comes sooner where the direct kernel has an instruction of its own.
-_FEWEST_CHANNELS, _MOST_WEIGHTS, _MOST_WEIGHTS_BESIDE_VNNI = 32, 256 * 256, 128 * 128
+_FEWEST_CHANNELS = 32
 _BAND_BYTES = 232 << 10
 
 
@@ -41,8 +39,7 @@ def suits_winograd(step: Product, shop: Workshop) -> bool:
     if not (plain and window.kernel == (3, 3) and step.input.dtype == "uint8"):
         return False
     columns, channels = len(weight), weight.shape[-1]
-    most = _MOST_WEIGHTS_BESIDE_VNNI if shop.isa.bytes is dots.vnni_bytes else _MOST_WEIGHTS
-    if min(columns, channels) < _FEWEST_CHANNELS or columns * channels > most:
+    if min(columns, channels) < _FEWEST_CHANNELS or columns * channels > shop.isa.winograd_weights:
         return False
     rows = weight.reshape(columns, -1).astype(np.int32)
     up, down = rows.clip(min=0).sum(1, np.int64), -rows.clip(max=0).sum(1, np.int64)
