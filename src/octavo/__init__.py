@@ -10,6 +10,7 @@ from octavo.errors import OctavoError as OctavoError
 
 _HOMES = {
     "capture": "octavo.graph.capture",
+    "compare": "octavo.api.compare",
     "convert": "octavo.api.stages",
     "convert_to_reference": "octavo.api.stages",
     "prepare": "octavo.api.stages",

@@ -10,6 +10,7 @@ from octavo.graph.capture import CapturedGraph
 from octavo.graph.capture.inputs import flat_inputs, graph_input
 from octavo.graph.capture.module import model_result
 from octavo.graph.decisions import build_report
+from octavo.graph.sharing import copy_sharing_constants
 from octavo.lowering.context import Unsupported
 from octavo.lowering.lower import lower
 from octavo.lowering.segments import lower_in_segments
@@ -35,14 +36,21 @@ class ProgramRunner(nn.Module):
 
 
 class LoweredGraph(nn.Module):
-    """Is called like the graph that it was lowered from. `obstacles` name its PyTorch ops."""
+    """Is called like the graph that it was lowered from. `obstacles` name its PyTorch ops.
+
+    That graph is kept as `reference`, for `compare`.
+    """
 
     runner: ProgramRunner | CapturedGraph
+    reference: CapturedGraph
 
     def __init__(self, reference: CapturedGraph) -> None:
         super().__init__()
         self.interface, self.report = reference.interface, build_report(reference)
         self.obstacles: tuple[str, ...] = ()
+        # Not as a child, and without the calibration samples: it is no part of what runs.
+        vars(self)["reference"] = kept = copy_sharing_constants(reference)
+        kept.meta = {"interface": reference.interface}
         try:
             self.runner = ProgramRunner(lower(reference))
         except Unsupported as failure:

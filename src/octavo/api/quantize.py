@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from octavo.accuracy.policy import FLOOR_DB
 from octavo.api.assembly import Assembly, why_not
 from octavo.api.batches import Calibration
 from octavo.api.quantized import QuantizedModel
@@ -21,7 +22,7 @@ from octavo.graph.capture.calls import Call, Forward
 from octavo.graph.capture.subject import as_module
 
 # What `refine` is asked for beyond the floor, each time that the lowered model falls short of it.
-_MARGINS_DB = (1.0, 6.0, 40.0)
+_MARGINS_DB = (1.0, 6.0, 15.0, 40.0)
 
 
 def quantize(
@@ -63,23 +64,29 @@ def quantize(
 
         progress.remove_task(task)
         task = progress.add_task("", total=None)
+        # Each part is guarded alone, and their errors add up. Only the whole shows by how much.
+        parts = len(prepared.paths) if isinstance(prepared, Assembly) else 1
+        is_in_parts = isinstance(prepared, Assembly) and not prepared.is_whole
+        wanted = FLOOR_DB if min_sqnr_db is None and is_in_parts and not qconfig else min_sqnr_db
         floor, margins = min_sqnr_db, list(_MARGINS_DB)
         while True:
             progress.update(task, description="Refining")
             refined = refine(prepared, data.kept, floor)
-            if min_sqnr_db is None:
+            if wanted is None:
                 del prepared
             progress.update(task, description="Compiling")
             fast = convert(refined)
             reached = fast.report.sqnr_db
-            if min_sqnr_db is None or reached is None or reached >= min_sqnr_db:
+            if wanted is None or reached is None or reached >= wanted:
+                return fast
+            if not margins and min_sqnr_db is None:
                 return fast
             if not margins:
                 raise OctavoError(
                     f"The quantized model reaches {reached:.1f} dB, but min_sqnr_db is "
-                    f"{min_sqnr_db:g}. Lower it, or leave more layers to Octavo in the qconfig."
+                    f"{wanted:g}. Lower it, or leave more layers to Octavo in the qconfig."
                 )
-            floor = min_sqnr_db + margins.pop(0)
+            floor = wanted + 10 * math.log10(max(1, parts)) + margins.pop(0)
 
 
 def _takes(prepared: Staged, call: Call) -> bool:

@@ -1,18 +1,17 @@
 """The report of a lowered model, with its SQNR measured on the engine."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
 from torch import nn
 
 from octavo.api.assembly import Assembly
+from octavo.api.differences import OutputDifferences
 from octavo.api.lowered import LoweredGraph
 from octavo.api.quantized import obstacles
-from octavo.graph.capture.samples import Sample, output_tensors
+from octavo.graph.capture.samples import Sample
 from octavo.graph.capture.subject import plain_inference
+from octavo.report.comparison import OutputComparison
 from octavo.report.decisions import Report
 
 _OTHER_CALLS = "Calls that no graph takes run in float, with a warning. A saved model refuses them."
@@ -25,29 +24,23 @@ def final_report(body: LoweredGraph | Assembly, samples: Iterable[Sample]) -> Re
     else:  # Measured on a copy, since the Python code may keep state.
         report, measured = _joined(body), body.map(lambda variant: variant)
     notes = (*obstacles(body), *report.notes)
-    return replace(report, sqnr_db=worst_sqnr_db(measured, samples), notes=notes)
+    outputs = _differences(measured, samples)
+    return replace(
+        report,
+        sqnr_db=min((x.sqnr_db for x in outputs if x.sqnr_db is not None), default=None),
+        top_class_agreement=min(
+            (x.agreement for x in outputs if x.agreement is not None), default=None
+        ),
+        notes=notes,
+    )
 
 
-def worst_sqnr_db(model: nn.Module, samples: Iterable[Sample]) -> float | None:
-    """The lowest SQNR of any float output, each taken over all samples. None if there is none."""
-    energies: dict[int, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
-    for call, outputs in samples:
-        with plain_inference():
-            actual = output_tensors(model(*call.args, **call.kwargs))
-        for index, (expected, output) in enumerate(zip(outputs, actual, strict=False)):
-            # A shape that depends on the data may change with a rounding.
-            if expected.is_floating_point() and expected.shape == output.shape:
-                finite = expected.isfinite()
-                parts = (x.where(finite, 0) for x in (expected, expected - output))
-                norms = [torch.linalg.vector_norm(x, dtype=torch.float64) for x in parts]
-                energies[index] += torch.stack(norms).square()
-    return min((_decibels(*pair.tolist()) for pair in energies.values()), default=None)
-
-
-def _decibels(signal: float, noise: float) -> float:
-    if noise == 0:
-        return math.inf
-    return 10 * math.log10(signal / noise) if signal > 0 and math.isfinite(noise) else -math.inf
+def _differences(model: nn.Module, samples: Iterable[Sample]) -> list[OutputComparison]:
+    differences = OutputDifferences()
+    with plain_inference():
+        for call, outputs in samples:
+            differences.add(outputs, model(*call.args, **call.kwargs))
+    return differences.floats()
 
 
 def _joined(assembly: Assembly) -> Report:

@@ -22,6 +22,7 @@ from octavo.program.structure import Constant, Group, Structure
 
 MOST_VARIANTS = 4
 _MOST_RECORDED = 16
+_SEALED = "Deeper layers stay in float, because the model compiles them itself, as torch.cond does."
 
 
 def cover(model: nn.Module, calls: Sequence[Call]) -> CapturedGraph | Assembly:
@@ -81,7 +82,13 @@ def _capture_children(
     paths = {module: path for path, module in model.named_modules()}
     seen, parents = {model}, [model]
     while level := [x for parent in parents for x in _weighted_children(parent, seen)]:
-        shell, recorded = _record(model, calls, [paths[module] for module in level])
+        try:
+            shell, recorded = _record(model, calls, [paths[module] for module in level])
+        except OctavoError:
+            for call in calls:  # Raises if a batch is at fault.
+                run_float(copy_module(model, share_parameters=True), call)
+            obstacles.append(_SEALED)
+            break
         parents = []
         for module in level:
             path = paths[module]

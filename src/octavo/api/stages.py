@@ -7,12 +7,13 @@ wherever one graph covers the model, and otherwise an `Assembly` of several.
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from octavo.accuracy.refine import refine_graph
+from octavo.accuracy.samples import set_aside
 from octavo.api.assembly import Assembly
 from octavo.api.batches import MEMORY_LIMIT, Calibration, read_batch
 from octavo.api.lowered import LoweredGraph
@@ -59,7 +60,10 @@ def prepare(
 
 
 def refine(prepared: Staged, data: Any, min_sqnr_db: float | None = None) -> Staged:
-    """Adjust weights and precisions until the output on `data` is close enough to float."""
+    """Adjust weights and precisions until the output on `data` is close enough to float.
+
+    The last quarter of `data` is set aside from fitting, to measure on.
+    """
     _require(prepared, "observed")
     calls = Calibration(Forward(prepared.meta["forward"]), data).kept
     with plain_inference():
@@ -69,6 +73,8 @@ def refine(prepared: Staged, data: Any, min_sqnr_db: float | None = None) -> Sta
         batches = _flat_batches(prepared, calls)
         refined = _each_graph(prepared, lambda x: _refine_graph(x, batches[x], min_sqnr_db))
     _close_samples(refined, prepared)
+    if samples := refined.meta.get("samples"):
+        samples.keep_last(max(1, set_aside(len(calls))))
     return refined
 
 
@@ -114,11 +120,7 @@ def _each_graph(staged: Staged, change: Callable[[CapturedGraph], Any]) -> Any:
 def _refine_graph(
     observed: CapturedGraph, batches: Sequence[list[Tensor]], min_sqnr_db: float | None
 ) -> Any:
-    if not batches or not find_spec("octavo.accuracy.refine"):
-        return copy.deepcopy(observed)
-    from octavo.accuracy.refine import refine_graph
-
-    return refine_graph(observed, batches, min_sqnr_db)
+    return refine_graph(observed, batches, min_sqnr_db) if batches else copy.deepcopy(observed)
 
 
 def _flat_batches(prepared: Staged, calls: list[Call]) -> dict[nn.Module, list[list[Tensor]]]:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import octavo
+from octavo.cli import subject
 from octavo.cli.inspect import inspect
 from octavo.cli.output import check_model_output
 from octavo.cli.terminal import say
@@ -13,48 +14,18 @@ from octavo.interop.calibration.samples import read_samples
 
 
 def quantize(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL", help="A hub name or folder, a .pt2 file, or module:function."
-        ),
-    ],
+    model: subject.ModelArgument,
     calibration: Annotated[
-        Path,
-        typer.Option(
-            metavar="PATH",
-            help="Typical inputs: a text, CSV, TSV or JSON Lines file, a folder of images, "
-            "or an .npz file.",
-        ),
+        Path, typer.Option(metavar="PATH", help=f"Typical inputs: {subject.DATA_FORMATS}.")
     ],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")
     ],
-    column: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="The column, field or array to read. Repeat it for pairs of texts or more arrays.",
-        ),
-    ] = None,
-    samples: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Use at most this many, at even steps.")
-    ] = 128,
-    processor: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="The hub name or folder of the tokenizer or image processor, if not the model's.",
-        ),
-    ] = None,
-    image_size: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="PIXELS", help="For a model with no image processor."),
-    ] = None,
-    min_sqnr_db: Annotated[
-        float | None,
-        typer.Option(metavar="DB", help="The least SQNR against the float model to accept."),
-    ] = None,
+    column: subject.ColumnOption = None,
+    samples: subject.SamplesOption = subject.DEFAULT_SAMPLES,
+    processor: subject.ProcessorOption = None,
+    image_size: subject.ImageSizeOption = None,
+    min_sqnr_db: subject.FloorOption = None,
 ) -> None:
     """Quantize a model and save it as one file."""
     check_model_output(output)

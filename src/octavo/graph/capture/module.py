@@ -24,7 +24,8 @@ class CapturedGraph(GraphModule):
     """Is called like the model, while `forward` and `graph` take and give flat tensors.
 
     `meta` holds the `interface`, `notes` for the report, `gaps` (sizes that only the float model
-    handles), the float model's `forward` signature and `config`, and after `prepare`, `samples`.
+    handles), the float model's `forward` signature and `config`, and after `prepare`, `samples`
+    and `extremes`: by input, the ranges of the batches that went lowest, highest and least far.
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -34,6 +35,7 @@ class CapturedGraph(GraphModule):
         if is_calibrating:
             for expected, tensor in zip(self.interface.inputs, tensors, strict=True):
                 check_finite(expected.name, tensor)
+            self._note_extremes(tensors)
         result = model_result(self.interface.signature, self.run_apart(tensors))
         if samples:
             samples.add(Call(args, kwargs), result)
@@ -58,6 +60,14 @@ class CapturedGraph(GraphModule):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unpack, (CapturedGraph, *pack(self))
+
+    def _note_extremes(self, tensors: Sequence[Tensor]) -> None:
+        extremes = self.meta.setdefault("extremes", {})
+        for index, x in enumerate(tensors):
+            if x.is_floating_point() and x.any():
+                seen = [*extremes.get(index, ()), (x.min().item(), x.max().item())]
+                orders = (lambda r: r[0]), (lambda r: -r[1]), (lambda r: max(-r[0], r[1]))
+                extremes[index] = [min(seen, key=order) for order in orders]
 
     def _blame_inputs(self, tensors: Sequence[Tensor], error: Exception) -> OctavoError:
         """Find the node that fails, and name the inputs that reach it."""

@@ -8,8 +8,9 @@ from torch import Tensor
 from octavo.graph.capture.calls import Call
 from octavo.graph.capture.errors import NotCapturable
 from octavo.graph.capture.values import describe, own_copy, tensors_in
+from octavo.program.structure import slot_names
 
-_MOST_CALLS = 4
+_MOST_CALLS = 16
 _MOST_BYTES = 128 * 2**20
 
 
@@ -31,6 +32,10 @@ class Samples:
             while len(self.kept) > 1 and self._bytes() > _MOST_BYTES:
                 self.kept.popleft()
 
+    def keep_last(self, count: int) -> None:
+        while len(self.kept) > count:
+            self.kept.popleft()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Samples":
         """Each stage copies its graph. The tensors are never written to, so copies share them."""
         other = Samples()
@@ -43,9 +48,13 @@ class Samples:
 
 
 def output_tensors(result: Any) -> list[Tensor]:
+    return [tensor for _, tensor in named_outputs(result)]
+
+
+def named_outputs(result: Any) -> list[tuple[str, Tensor]]:
     tensors: list[Tensor] = []
     try:
-        describe(result, tensors, objects=True)
+        names = slot_names(describe(result, tensors, objects=True), "output")
     except NotCapturable:  # Python code around the graphs may return anything.
-        return tensors_in(result)
-    return tensors
+        return [(f"output[{index}]", x) for index, x in enumerate(tensors_in(result))]
+    return [(name.removeprefix("output."), x) for name, x in zip(names, tensors, strict=True)]

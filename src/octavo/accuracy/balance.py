@@ -1,0 +1,121 @@
+"""Finding the scale for each channel that shares the error best between inputs and weights.
+
+Dividing a channel by `s` and multiplying the weights that read it by `s` changes nothing in
+float. But a quantizer's step follows the largest of the values that share it, and its error
+counts through whatever those values are multiplied by. Each quantizer is one `Term`. With the
+largest value smoothed to a p-norm, their sum is convex in `log s`, and a few steps solve it.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from octavo.accuracy.products import Product
+from octavo.accuracy.sites import Activations, Site
+
+_POWER = 8
+_STEPS = 12
+_LARGEST_SCALE = 1e4
+_MOST_ROWS = 2048
+# A channel that was quiet in the survey may not stay so. It is taken to contribute at least this
+# share of what the median channel does.
+_QUIETEST = 0.5
+# What compensated rounding leaves of a weight's noise.
+_ROUNDING_GAIN = 0.5
+_TINY = 1e-30
+
+
+class Term:
+    """The noise `weights @ step^2 / 12 * sum(spread * s^(2 sign))`.
+
+    A row's step is the largest of `magnitudes / s^sign`, over `levels`.
+    """
+
+    def __init__(
+        self, magnitudes: Tensor, weights: Tensor, spread: Tensor, levels: float, sign: int
+    ) -> None:
+        # Rows and columns are normalized, so that the powers stay within float32.
+        columns = magnitudes.mean(0).clamp_min(_TINY)
+        relative = magnitudes / columns
+        rows = relative.amax(1).clamp_min(_TINY)
+        self.powers = relative.div_(rows[:, None]).clamp_min_(3e-3).square_().square_().square_()
+        self.log_columns = columns.double().log()
+        self.weights = weights.double() * rows.double().square() / (12 * levels**2)
+        self.spread, self.sign = spread.double(), sign
+
+    def noise(self, scale: Tensor) -> float:
+        return float(self.pulls(scale.double().log())[0].sum())
+
+    def pulls(self, log_scale: Tensor) -> tuple[Tensor, Tensor]:
+        """The noise, shared out over the channels that a larger and a smaller scale would help."""
+        sizes = self.log_columns - self.sign * log_scale
+        factors = (_POWER * (sizes - sizes.max())).exp()
+        sums = (self.powers @ factors.float().clamp_min(1e-16)).double()
+        squares = self.weights * sums ** (2 / _POWER) * (2 * sizes.max()).exp()
+        slopes = squares / sums
+        by_step = factors * ((slopes / slopes.max().clamp_min(1e-300)).float() @ self.powers)
+        by_spread = self.spread * (2 * self.sign * log_scale).exp()
+        noise = squares.sum() * by_spread.sum()
+        first, second = (noise * x / x.sum().clamp_min(1e-300) for x in (by_step, by_spread))
+        return (first, second) if self.sign > 0 else (second, first)
+
+
+def solve(terms: Sequence[tuple[Term, Tensor]], free: Tensor) -> Tensor:
+    """Each term comes with the indices of its channels. The scales that are not `free` stay 1."""
+    log_scale, limit = torch.zeros(len(free), dtype=torch.float64), math.log(_LARGEST_SCALE)
+    for _ in range(_STEPS):
+        up, down = torch.full((2, len(free)), 1e-200, dtype=torch.float64)
+        for term, channels in terms:
+            larger, smaller = term.pulls(log_scale[channels])
+            up.index_add_(0, channels, larger)
+            down.index_add_(0, channels, smaller)
+        log_scale += free * (up.log() - down.log()).nan_to_num(0, 0, 0) / (_POWER + 2)
+        if free.all():
+            log_scale -= log_scale.median()
+        log_scale.clamp_(-limit, limit)
+    return log_scale.exp().float()
+
+
+def activation_term(site: Site, seen: Activations) -> Term:
+    levels = (site.observer.quant_max - site.observer.quant_min) / 2
+    busy = (seen.weights @ (seen.rows != 0).float()).clamp_min(0.1)
+    if site.is_dynamic:
+        floor = _floor((seen.weights @ seen.rows.square()).sqrt(), seen.sensitivity)
+        magnitudes, weights = seen.rows.abs().clamp_min_(floor), seen.weights
+    else:
+        peaks = torch.maximum(-seen.lows, seen.highs).amax(0)
+        magnitudes, weights = peaks.clamp_min(_floor(peaks, seen.sensitivity))[None], torch.ones(1)
+        levels *= 1 if site.observer.symmetric or seen.lows.min() < 0 else 2
+    return Term(magnitudes, weights, seen.sensitivity * busy, levels, sign=1)
+
+
+def weight_terms(products: Sequence[Product], seen: Activations) -> list[Term]:
+    """None for a depthwise layer, whose own scales absorb those of its input."""
+    terms = []
+    for product in products:
+        matrices, taps = product.as_matrices(product.layer.weight), product.taps
+        if matrices.shape[2] == taps and product.groups > 1:
+            continue
+        stride = 1 + matrices.shape[1] // _MOST_ROWS
+        magnitudes = matrices[:, ::stride].abs().unflatten(2, (-1, taps)).amax(3)
+        weights = product.sensitivity[:, ::stride].flatten()
+        weights = weights * (product.sensitivity.sum() / weights.sum()).nan_to_num(0, 0, 0)
+        sizes = product.centred_rows().square_().mean(1).view(-1, taps).sum(1).sqrt()
+        spread = sizes.clamp_min(_floor(sizes, seen.sensitivity)).square()
+        spread *= _ROUNDING_GAIN / product.groups
+        bounds, observer = product.layer.bounds, product.layer.choice.qconfig.weight
+        assert observer is not None
+        # The group norm of a row of typical weights is about 1.3 times its peak.
+        levels = min(observer.quant_max, bounds.weight_group_norm / 1.3 if bounds else math.inf)
+        terms.append(Term(torch.block_diag(*magnitudes), weights, spread, levels, sign=-1))
+    return terms
+
+
+def _floor(sizes: Tensor, sensitivity: Tensor) -> Tensor:
+    effects = sensitivity.sqrt()
+    effects = effects.clamp_min(float(effects.max()) / _LARGEST_SCALE**2 + _TINY)
+    contributions = sizes * effects
+    active = contributions[contributions > 0]
+    return _QUIETEST * (active.median() if len(active) else 0.0) / effects

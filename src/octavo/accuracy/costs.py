@@ -1,0 +1,58 @@
+"""A fixed model of the time that a layer takes at each precision.
+
+The unit is one bounded int8 multiply-add. Each factor is that of the instruction set on which the
+raise costs most, so no choice depends on the machine that quantizes.
+"""
+
+import math
+from typing import NamedTuple
+
+from octavo.graph.layers import Layer
+from octavo.graph.nodes import aten
+
+
+class Rung(NamedTuple):
+    precision: str
+    bounded: bool = False
+
+
+BOUNDED, INT8, INT16 = Rung("int8", bounded=True), Rung("int8"), Rung("int16")
+WEIGHT_ONLY, FLOAT = Rung("weight-int8"), Rung("float")
+LADDER = BOUNDED, INT8, INT16, WEIGHT_ONLY, FLOAT
+
+_DENSE = dict(zip(LADDER, (1.0, 1.6, 2.0, 3.9, 4.0), strict=True))
+_SHALLOW = _DENSE | {BOUNDED: 1.5}
+_WINOGRAD = _DENSE | {BOUNDED: 0.6, INT8: 0.6}
+_DEPTHWISE = dict(zip(LADDER, (4.0, 4.0, 4.5, 5.9, 6.0), strict=True))
+_PER_OUTPUT = 24.0
+_PER_INPUT = dict(zip(LADDER, (0.0, 0.0, 8.0, 16.0, 16.0), strict=True))
+
+_FEW_CHANNELS = 32
+_MOST_WINOGRAD_PAIRS = 256 * 256
+
+
+def rung_of(layer: Layer) -> Rung:
+    return Rung(layer.precision, layer.choice.dtypes.accumulator is not None)
+
+
+def layer_time(layer: Layer, rung: Rung) -> float:
+    """On the example batch. Looking up a table takes no time to speak of."""
+    if not layer.choice.multiply_adds:
+        return 0.0
+    inputs, outputs = (math.prod(node.meta["shape"]) for node in (layer.input, layer.node))
+    products = _factors(layer)[rung] * layer.choice.multiply_adds
+    return products + _PER_INPUT[rung] * inputs + _PER_OUTPUT * outputs
+
+
+def _factors(layer: Layer) -> dict[Rung, float]:
+    if layer.node.target is not aten.convolution.default or layer.channel_axis:
+        return _DENSE
+    outputs, channels, *kernel = layer.weight.shape
+    stride, _, dilation, _, _, groups = layer.node.args[3:9]
+    if channels == 1 and groups != 1:
+        return _DEPTHWISE
+    if channels < _FEW_CHANNELS:
+        return _SHALLOW
+    is_plain = kernel == [3, 3] and {*stride, *dilation, groups} == {1}  # type: ignore[misc]
+    suits = outputs >= _FEW_CHANNELS and outputs * channels <= _MOST_WINOGRAD_PAIRS
+    return _WINOGRAD if is_plain and suits else _DENSE

@@ -1,0 +1,198 @@
+"""The guard: measure the outputs, and raise the layers that hurt most until they are good enough.
+
+The survey foresees what each raise would gain, and `costs.py` what it would cost. The best bargain
+is taken first. Only a measurement on samples set aside from fitting ends the search.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch.fx import GraphModule
+
+from octavo.accuracy import policy
+from octavo.accuracy.costs import FLOAT, INT8, Rung
+from octavo.accuracy.metrics import Difference
+from octavo.accuracy.outputs import Outputs
+from octavo.accuracy.policy import Budget
+from octavo.accuracy.units import Unit
+from octavo.errors import OctavoError
+from octavo.graph.choice import groups
+from octavo.graph.insert_quant_dequant import insert_quant_dequant
+from octavo.graph.layers import weighted_layers
+
+_UNLIMITED = Budget(math.inf, math.inf)
+# Each round aims this far beyond what is missing, and so each failure leads to a bolder step.
+_OVERSHOOTS_DB = (0.3, 0.5, 1, 2, 4, 8, 16, 32, math.inf)
+_LARGEST_STEP_DB = 20.0
+_WORTH_KEEPING_DB = 3.0
+
+
+class _Raise(NamedTuple):
+    unit: Unit
+    rung: Rung
+    gain: float
+    time: float
+
+
+class _Verdict(NamedTuple):
+    """`missing_db` is how far the outputs are from good enough, and `budget` what that is worth."""
+
+    sqnr_db: float
+    missing_db: float
+    budget: Budget
+    cause: str
+
+
+def guard(
+    module: GraphModule, units: Sequence[Unit], outputs: Outputs, min_sqnr_db: float | None
+) -> GraphModule:
+    """Raise layers of `module` in place, and return its reference graph."""
+    plan = _Plan(module, units)
+    plan.take_cheap_raises()
+    cheap = plan.copy()
+    reference, verdict = _judge(module, plan, outputs, min_sqnr_db)
+    first = verdict
+    for overshoot in _OVERSHOOTS_DB:
+        step_db = min(verdict.missing_db, _LARGEST_STEP_DB) + overshoot
+        if verdict.missing_db <= 0 or not plan.reduce_noise(step_db, verdict, min_sqnr_db is None):
+            break
+        del reference
+        reference, verdict = _judge(module, plan, outputs, min_sqnr_db)
+    if min_sqnr_db is not None and verdict.missing_db > policy.MARGIN_DB:
+        for group in groups(module.graph):
+            if group.precision != "float" and not group.choice.fixed:
+                group.head.meta["choice"] = group.choice.in_float(f"{verdict.cause}.")
+        return insert_quant_dequant(module)
+    if min_sqnr_db is None and verdict.sqnr_db < policy.FLOOR_DB:
+        if verdict.budget is _UNLIMITED and not verdict.sqnr_db > first.sqnr_db + _WORTH_KEEPING_DB:
+            plan.restore(cheap)
+            reference, verdict = _judge(module, plan, outputs, min_sqnr_db)
+        module.meta["notes"] = (*module.meta.get("notes", ()), _below_floor(verdict))
+    return reference
+
+
+class _Plan:
+    def __init__(self, module: GraphModule, units: Sequence[Unit]) -> None:
+        self.rungs = {unit: next(iter(unit.noises)) for unit in units}
+        self.reasons = dict.fromkeys(units, "")
+        self._first, self._applied = dict(self.rungs), dict(self.rungs)
+        self._time = sum(unit.time(rung) for unit, rung in self.rungs.items()) or 1.0
+        layers = weighted_layers(module)
+        self._multiply_adds = sum(layer.choice.multiply_adds for layer in layers) or 1
+        self.weights = sum(layer.weight.numel() for layer in layers)
+
+    @property
+    def noise(self) -> float:
+        return sum(unit.noises[rung] for unit, rung in self.rungs.items())
+
+    def copy(self) -> tuple[dict[Unit, Rung], dict[Unit, str]]:
+        return dict(self.rungs), dict(self.reasons)
+
+    def restore(self, copy: tuple[dict[Unit, Rung], dict[Unit, str]]) -> None:
+        self.rungs, self.reasons = copy
+
+    def apply(self) -> None:
+        for unit, rung in self.rungs.items():
+            if rung != self._applied[unit]:
+                unit.move_to(rung, self.reasons[unit])
+        self._applied = dict(self.rungs)
+
+    def take_cheap_raises(self) -> None:
+        while (noise := self.noise) > _noise(policy.ENOUGH_DB):
+            bargains = [
+                each
+                for each in self._raises(policy.CHEAP)
+                if each.gain > noise * (1 - _noise(policy.CHEAP_DB_PER_PERCENT * 100 * each.time))
+            ]
+            if not bargains:
+                return
+            self._take(max(bargains, key=lambda x: x.gain / x.time), "the raise costs little time")
+
+    def reduce_noise(self, step_db: float, verdict: _Verdict, spares_speed: bool) -> bool:
+        """Returns whether anything was raised.
+
+        With `spares_speed`, no time is spent on noise that the layers left alone would drown.
+        """
+        before, goal = dict(self.rungs), self.noise * _noise(step_db)
+        if spares_speed:
+            goal = max(goal, 1.25 * sum(min(unit.noises.values()) for unit in self.rungs))
+        while (needed := self.noise - goal) > 0 and (raises := [*self._raises(verdict.budget)]):
+            self._take(max(raises, key=lambda x: min(x.gain, needed) / x.time), verdict.cause)
+        return self.rungs != before
+
+    def _raises(self, budget: Budget) -> Iterator[_Raise]:
+        """Those that gain something and fit in the budget. Times are shares of the whole."""
+        spent = [self._spent(unit, rung) for unit, rung in self.rungs.items()]
+        time, work = (sum(column) for column in zip((0, 0), *spent, strict=True))
+        for (unit, present), own in zip(self.rungs.items(), spent, strict=True):
+            for rung, noise in unit.noises.items():
+                gain = unit.noises[present] - noise
+                if gain > 0:
+                    then = self._spent(unit, rung)
+                    more_time, more_work = then.time - own.time, then[1] - own[1]
+                    if time + more_time <= budget.time and work + more_work <= budget.multiply_adds:
+                        yield _Raise(unit, rung, gain, max(more_time, 1e-9))
+
+    def _spent(self, unit: Unit, rung: Rung) -> Budget:
+        first = self._first[unit]
+        leaves_int8 = first.precision == "int8" and rung.precision != "int8"
+        work = sum(layer.choice.multiply_adds for layer in unit.layers) * leaves_int8
+        time = (unit.time(rung) - unit.time(first)) / self._time
+        if rung == FLOAT != first:  # A larger file counts like a slower model.
+            time += 3 * sum(layer.weight.numel() for layer in unit.layers) / self.weights
+        return Budget(time, work / self._multiply_adds)
+
+    def _take(self, chosen: _Raise, cause: str) -> None:
+        unit = chosen.unit
+        share = unit.noises[self.rungs[unit]] / self.noise
+        part = f"{share:.0%}" if share >= 0.01 else "under 1%"
+        who = "it" if len(unit.layers) == 1 else "with the other readers of its input it"
+        how = "its scales are finer than the fastest kernel allows, as " * (chosen.rung == INT8)
+        self.rungs[unit] = chosen.rung
+        self.reasons[unit] = f"{how}{who} caused {part} of the output's error, and {cause}."
+
+
+def _judge(
+    module: GraphModule, plan: _Plan, outputs: Outputs, min_sqnr_db: float | None
+) -> tuple[GraphModule, _Verdict]:
+    plan.apply()
+    reference = insert_quant_dequant(module)
+    try:
+        differences = outputs.differences(reference)
+    except (OctavoError, IndexError, RuntimeError):  # Errors made a NaN, or a wrong index.
+        differences = [Difference(noise=math.inf)]
+    sqnr_db = min((each.sqnr_db for each in differences), default=math.inf)
+    floor = policy.FLOOR_DB if min_sqnr_db is None else min_sqnr_db
+    missing = floor + policy.MARGIN_DB - sqnr_db if sqnr_db < math.inf else 0.0
+    cause = f"the output is to have at least {floor:g} dB"
+    if min_sqnr_db is not None:
+        return reference, _Verdict(sqnr_db, missing, _UNLIMITED, cause)
+    short = [each for each in differences if each.sqnr_db < floor + policy.MARGIN_DB]
+    if short and not (plan.weights >= policy.LARGE_WEIGHTS and all(map(_still_agrees, short))):
+        return reference, _Verdict(sqnr_db, missing, _UNLIMITED, cause)
+    divergence = max((each.divergence for each in differences), default=0.0)
+    excess_db = 10 * math.log10(divergence / policy.MOST_DIVERGENCE) if divergence else -math.inf
+    if excess_db > missing:
+        cause = "the probabilities of the classes are to stay near the float model's"
+    return reference, _Verdict(sqnr_db, max(missing, excess_db), policy.MODERATE, cause)
+
+
+def _still_agrees(difference: Difference) -> bool:
+    agrees = (difference.agreement or 0) >= policy.LEAST_AGREEMENT
+    return agrees and difference.sqnr_db >= policy.CLASSIFIER_FLOOR_DB
+
+
+def _below_floor(verdict: _Verdict) -> str:
+    if verdict.budget is _UNLIMITED:
+        why = (
+            "Raising more layers does not help: the error comes from what the qconfig or the back "
+            "end fixed, or the model is random."
+        )
+    else:
+        why = "Its top class agrees with float, and more would cost much of the speed."
+    return f"The output stays below {policy.FLOOR_DB:g} dB. {why} Set min_sqnr_db to insist."
+
+
+def _noise(decibels: float) -> float:
+    return 10 ** (-decibels / 10)

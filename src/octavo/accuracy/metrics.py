@@ -1,0 +1,84 @@
+"""How far a tensor is from the float model's, summed over batches."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# An unnamed output is taken for logits only if a softmax of it would not be all ones and zeros.
+_WIDEST_LOGITS = 20.0
+_SMALLEST_VOCABULARY = 1000
+_VALUES_AT_ONCE = 2**20
+
+
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal > 0 and math.isfinite(noise) else -math.inf
+
+
+def energy(x: Tensor) -> float:
+    pieces = x.reshape(-1).split(_VALUES_AT_ONCE)
+    return sum(torch.linalg.vector_norm(each, dtype=torch.float64).item() ** 2 for each in pieces)
+
+
+def looks_like_logits(name: str, values: Tensor) -> bool:
+    """Whether the last axis of this output holds the scores of classes."""
+    if not values.is_floating_point() or values.dim() not in (2, 3) or not values.numel():
+        return False
+    if "logit" in name.lower():
+        return values.shape[-1] > 1
+    fewest = 2 if values.dim() == 2 else _SMALLEST_VOCABULARY
+    is_unnamed = name.partition("[")[0] == "output"
+    return is_unnamed and values.shape[-1] >= fewest and bool(values.std() <= _WIDEST_LOGITS)
+
+
+@dataclass
+class Difference:
+    """For logits it also counts the rows whose top class agrees, and their KL divergence."""
+
+    is_logits: bool = False
+    signal: float = 0.0
+    noise: float = 0.0
+    rows: int = 0
+    agreeing: int = 0
+    total_divergence: float = 0.0
+
+    def add(self, expected: Tensor, actual: Tensor) -> None:
+        """Values that are not finite in the float model are left out."""
+        # A shape that depends on the data may change with a rounding.
+        if expected.shape != actual.shape or not expected.numel():
+            return
+        width = expected.shape[-1] if self.is_logits else 1
+        pieces = (
+            x.reshape(-1, width).split(1 + _VALUES_AT_ONCE // width) for x in (expected, actual)
+        )
+        for wanted, given in zip(*pieces, strict=True):
+            wanted, given = wanted.float(), given.float()
+            if self.is_logits:
+                self._add_classes(wanted, given)
+            if not math.isfinite(wanted.sum()):
+                finite = wanted.isfinite()
+                wanted, given = wanted[finite], given[finite]
+            self.signal += energy(wanted)
+            self.noise += energy(wanted - given)
+
+    @property
+    def sqnr_db(self) -> float:
+        return decibels(self.signal, self.noise)
+
+    @property
+    def agreement(self) -> float | None:
+        return self.agreeing / self.rows if self.rows else None
+
+    @property
+    def divergence(self) -> float:
+        """The mean over rows, in nats."""
+        return max(0.0, self.total_divergence) / max(1, self.rows)
+
+    def _add_classes(self, expected: Tensor, actual: Tensor) -> None:
+        self.rows += len(expected)
+        self.agreeing += int((expected.argmax(1) == actual.argmax(1)).sum())
+        wanted, given = expected.log_softmax(1), actual.log_softmax(1)
+        self.total_divergence += float((wanted.exp() * (wanted - given)).nansum())

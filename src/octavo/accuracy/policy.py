@@ -1,0 +1,30 @@
+"""How accurate is accurate enough, and how much speed that may cost. It is one for all models."""
+
+from typing import NamedTuple
+
+
+class Budget(NamedTuple):
+    """What raises may spend in all: a share of the predicted time, and of the multiply-adds."""
+
+    time: float
+    multiply_adds: float
+
+
+FLOOR_DB = 25.0
+MARGIN_DB = 1.0
+"""Added to a floor, since other samples give other figures."""
+
+ENOUGH_DB = 40.0
+CHEAP_DB_PER_PERCENT = 0.25
+CHEAP = Budget(time=0.06, multiply_adds=0.045)
+"""Above the floor, a raise must buy that many dB for each percent of time, and fit in this."""
+
+MOST_DIVERGENCE = 0.01
+"""In nats. A language model's perplexity grows by about this share."""
+NOISE_PER_NAT = 10 ** (-FLOOR_DB / 10) / MOST_DIVERGENCE
+
+MODERATE = Budget(time=0.3, multiply_adds=0.145)
+"""The most that is spent on divergence, or on the floor of a large classifier that agrees."""
+LARGE_WEIGHTS = 10**6
+LEAST_AGREEMENT = 0.9
+CLASSIFIER_FLOOR_DB = 18.0

@@ -1,0 +1,90 @@
+"""Choosing each static range by the noise that rounding and clipping cause together."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.accuracy.sites import Activations, Site, extremes
+from octavo.accuracy.survey import Survey
+from octavo.graph.ops import largest_group_norm
+from octavo.observers.base import Observer
+
+# Shares of the largest calibrated magnitude. No value that was seen is cut by more than half.
+_LIMITS = torch.logspace(0, -1, 13, base=2)
+# A piece's extreme stands for its neighbours too, which are large as well, all err the same
+# way, and matter more than the average value.
+_EXTREME_WEIGHT = 64.0
+# A bounded layer is fast only on rows whose group norms are small enough.
+_FAST_ROWS = 0.98
+_INT16_MAX = 32767
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    noise: float
+
+
+def choose_ranges(survey: Survey) -> None:
+    for observer, sites in survey.by_observer().items():
+        if not sites[0].fixed:
+            seen = [site.seen for site in sites]
+            least = max(map(_width_for_short_sums, sites))
+            low, high, _ = best_range(observer, seen, least)
+            observer.reset()  # What it saw may have been rescaled since.
+            observer.observe(torch.tensor(extremes(seen)))
+            observer.pin(low, high)
+
+
+def best_range(observer: Observer, seen: Sequence[Activations], least_width: float = 0) -> Range:
+    low, high = extremes(list(seen))
+    limits = max(-low, high) * _LIMITS
+    lows, highs = (-limits).clamp_min(low), limits.clamp_max(high)
+    widths = 2 * limits if observer.symmetric else highs - lows
+    steps = widths / (observer.quant_max - observer.quant_min)
+    noises = torch.stack([_noises(each, lows, highs, steps) for each in seen]).sum(0)
+    allowed = widths >= min(least_width, float(widths[0]))
+    best = int(noises.where(allowed, torch.inf).argmin())
+    return Range(float(lows[best]), float(highs[best]), float(noises[best]))
+
+
+def site_noise(site: Site, seen: Activations | None = None) -> float:
+    """That of the site's present parameters, or of the best ones for other activations."""
+    if site.is_dynamic:
+        seen = seen or site.seen
+        return seen.noise(site.layers[0].fake_quantize_input(seen.rows) - seen.rows)
+    if seen:
+        return best_range(site.observer, [seen]).noise
+    params = site.observer.qparams()
+    step = torch.tensor([float(params.scale)])
+    low, high = ((x - int(params.zero_point)) * step for x in (params.quant_min, params.quant_max))
+    return float(_noises(site.seen, low, high, step))
+
+
+def _noises(seen: Activations, lows: Tensor, highs: Tensor, steps: Tensor) -> Tensor:
+    """For each range, from the widest to the narrowest."""
+    # A value below half a step becomes 0, so the zeros that a ReLU writes have no error.
+    middle = float(steps[len(steps) // 2])
+    rounding = seen.noise(seen.rows.abs().clamp_max_(middle / 12**0.5))
+    noises = rounding * (steps / middle).square() if middle else torch.zeros_like(steps)
+    rare = torch.full((len(seen.lows),), _EXTREME_WEIGHT / seen.count)
+    for values, weights in ((seen.rows, seen.weights), (seen.lows, rare), (seen.highs, rare)):
+        row, channel = ((values < lows[-1]) | (values > highs[-1])).nonzero(as_tuple=True)
+        outer = values[row, channel, None]
+        cuts = (outer - outer.clamp(lows, highs)).square()
+        noises += (weights[row] * seen.sensitivity[channel]) @ cuts
+    return noises
+
+
+def _width_for_short_sums(site: Site) -> float:
+    norms = [layer.bounds.weight_group_norm for layer in site.layers if layer.bounds]
+    if not norms or not len(site.seen.rows):
+        return 0.0
+    sizes, order = largest_group_norm(site.seen.rows).sort()
+    typical = sizes[
+        min(len(sizes) - 1, int((site.seen.weights[order].cumsum(0) < _FAST_ROWS).sum()))
+    ]
+    levels = site.observer.quant_max - site.observer.quant_min
+    return float(typical) * levels * max(norms) / _INT16_MAX

@@ -1,0 +1,28 @@
+"""Running a graph node by node, with its observers idle."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from octavo.graph.nodes import is_observer
+
+Inputs = Sequence[Tensor]
+Visitor = Callable[[Node, tuple[Any, ...], Any], Any]
+"""Gets a node, its arguments and its value, and returns the value that its readers get."""
+
+
+def run(module: GraphModule, inputs: Inputs, visit: Visitor | None = None) -> list[Tensor]:
+    return list(_Visiting(module, visit).run(*inputs))
+
+
+class _Visiting(Interpreter):
+    def __init__(self, module: GraphModule, visit: Visitor | None) -> None:
+        super().__init__(module)
+        self.visit, self.extra_traceback = visit, False
+
+    def run_node(self, node: Node) -> Any:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        value = args[0] if is_observer(node) else getattr(self, node.op)(node.target, args, kwargs)
+        return self.visit(node, args, value) if self.visit else value

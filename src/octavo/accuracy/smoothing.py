@@ -1,0 +1,116 @@
+"""Shifting and scaling each channel of a layer's input, where no layer before it can do so.
+
+The change is folded into a LayerNorm that only these layers read. Elsewhere it becomes two
+pointwise nodes, which the engines fuse into the quantize step.
+"""
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from octavo.accuracy.balance import activation_term, solve, weight_terms
+from octavo.accuracy.ranges import site_noise
+from octavo.accuracy.sites import Site, channel_axis
+from octavo.accuracy.survey import Survey
+from octavo.graph import nodes
+from octavo.graph.nodes import aten
+
+_LEAST_GAIN = 1.1
+# The noise that added nodes must save: more if they part a static layer from its quantize step,
+# and more again if a pool or a cat before them then runs in float.
+_WORTH_NODES = 3e-7
+_WORTH_STATIC_NODES = 1e-5
+_WORTH_FLOAT_OPS = 1e-4
+
+
+def smooth(module: GraphModule, survey: Survey) -> None:
+    for site in survey.sites:
+        if _can_smooth(site) and (found := _best_change(module, survey, site)):
+            scale, shift = found
+            if norm := _own_norm(module, site):
+                _fold_into_norm(module, norm, scale, shift)
+            else:
+                _insert_nodes(module, site, scale, shift)
+            site.seen = site.seen.rescaled(scale, shift)
+            for product in survey.readers(site):
+                product.rescale_inputs(scale, shift)
+
+
+def _can_smooth(site: Site) -> bool:
+    """A back end that quantizes its outputs is not asked to run float ops in between."""
+    if site.fixed or not site.layers or nodes.is_observer(site.node.all_input_nodes[0]):
+        return False
+    return set(nodes.readers(site.node)) == {layer.node for layer in site.layers} and all(
+        channel_axis(layer.node) == site.axis
+        and layer.node.args[0] is site.node
+        and not layer.choice.dtypes.output
+        for layer in site.layers
+    )
+
+
+def _best_change(
+    module: GraphModule, survey: Survey, site: Site
+) -> tuple[Tensor, Tensor | None] | None:
+    seen, shift, products = site.seen, None, survey.readers(site)
+    ones = torch.ones_like(seen.sensitivity)
+    rounding = site_noise(site, seen)
+    # A convolution pads with zeros, which a shift would make wrong.
+    if all(x.layer.node.target is aten.linear.default and x.takes_bias for x in products):
+        mean = seen.weights @ seen.rows
+        if site_noise(site, centred := seen.rescaled(ones, mean)) < rounding:
+            seen, shift = centred, mean
+    weights, channels = weight_terms(products, seen), torch.arange(len(ones))
+    terms = [(term, channels) for term in (activation_term(site, seen), *weights)]
+    scale = solve(terms, free=ones.bool())
+    before = rounding + sum(term.noise(ones) for term in weights)
+    after = site_noise(site, seen.rescaled(scale)) + sum(term.noise(scale) for term in weights)
+    helps = after * _LEAST_GAIN < before and before - after > _least_saving(module, site)
+    return (scale, shift) if helps else None
+
+
+def _least_saving(module: GraphModule, site: Site) -> float:
+    if _own_norm(module, site):
+        return 0.0
+    if site.is_dynamic:
+        return _WORTH_NODES
+    sharers = module.graph.find_nodes(op="call_module", target=site.node.target)
+    return _WORTH_FLOAT_OPS if len(sharers) > 1 else _WORTH_STATIC_NODES
+
+
+def _own_norm(module: GraphModule, site: Site) -> Node | None:
+    norm = nodes.source(site.node)
+    if norm.target is not aten.layer_norm.default or nodes.readers(norm) != nodes.readers(
+        site.node
+    ):
+        return None
+    parameters = (nodes.argument(norm, index) for index in (2, 3))
+    is_constant = all(x is None or nodes.constant(module, x) is not None for x in parameters)
+    is_last = len(nodes.argument(norm, 1)) == 1 and site.axis == len(norm.meta["shape"]) - 1
+    return norm if is_constant and is_last else None
+
+
+def _fold_into_norm(module: GraphModule, norm: Node, scale: Tensor, shift: Tensor | None) -> None:
+    weight, bias = (nodes.constant(module, nodes.argument(norm, index)) for index in (2, 3))
+    weight = (1 if weight is None else weight) / scale
+    bias = ((0 if bias is None else bias) - (0 if shift is None else shift)) / scale
+    nodes.set_argument(norm, 2, nodes.add_constant(module, f"{norm.name}_weight", weight, norm))
+    nodes.set_argument(norm, 3, nodes.add_constant(module, f"{norm.name}_bias", bias, norm))
+
+
+def _insert_nodes(module: GraphModule, site: Site, scale: Tensor, shift: Tensor | None) -> None:
+    """The site gets an observer of its own, since a pool or a cat may share the old one."""
+    old, x = site.node, nodes.source(site.node)
+    trailing = [1] * (len(old.meta["shape"]) - 1 - (site.axis or 0))
+    for op, name, values in (
+        (aten.sub.Tensor, "shift", shift),
+        (aten.mul.Tensor, "gain", 1 / scale),
+    ):
+        if values is not None:
+            name = f"{nodes.source(old).name}_{name}"
+            constant = nodes.add_constant(module, name, values.view(-1, *trailing), old)
+            with module.graph.inserting_before(old):
+                x = nodes.tag(module.graph.call_function(op, (x, constant)), old, torch.float32)
+    site.observer = site.observer.fresh()
+    site.node = nodes.add_observer(module, site.observer, x, "input")
+    for layer in site.layers:
+        layer.node.update_arg(0, site.node)

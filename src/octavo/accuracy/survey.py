@@ -1,0 +1,228 @@
+"""One forward and one backward pass over the fitting samples, which all the passes then work from.
+
+The backward pass starts from a random direction in the outputs. The square of its gradient at a
+value is, on average, the noise that a unit error in that value causes: its *sensitivity*.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.fx import GraphModule, Node
+
+from octavo.accuracy.outputs import Outputs
+from octavo.accuracy.products import Product
+from octavo.accuracy.running import Inputs, run
+from octavo.accuracy.sites import Activations, Site, channel_axis, extremes, find_sites
+from octavo.graph.layers import Layer
+from octavo.graph.nodes import aten
+from octavo.observers.base import Observer
+
+_ACTIVATION_ROWS = 768
+_GRADIENT_ROWS = 2048
+_SAMPLE_BYTES = 256 * 2**20
+_CHECKED_SHARE = 6
+# Where no gradient arrives, as before a rounding, a tensor's own SQNR counts with this weight.
+_BLIND_WEIGHT = 0.01
+
+
+@dataclass(eq=False)
+class Table:
+    """An embedding. Errors `e` in it stand for the noise `rows @ e^2 @ columns`, unnormalized."""
+
+    layer: Layer
+    rows: Tensor
+    columns: Tensor
+
+    def noise(self, errors: Tensor, used: Tensor) -> float:
+        total = float(self.columns.sum())
+        return float(self.rows[used] @ errors.square() @ self.columns) / total if total else 0.0
+
+
+@dataclass
+class Survey:
+    sites: list[Site]
+    products: dict[Node, Product]
+    tables: list[Table]
+
+    def readers(self, site: Site) -> list[Product]:
+        return [self.products[layer.node] for layer in site.layers]
+
+    def by_observer(self) -> dict[Observer, list[Site]]:
+        """The static sites."""
+        found = defaultdict(list)
+        for site in self.sites:
+            if not site.is_dynamic:
+                found[site.observer].append(site)
+        return found
+
+
+def take_survey(
+    module: GraphModule, layers: list[Layer], pieces: Sequence[Inputs], outputs: Outputs
+) -> Survey:
+    """`layers` are those whose weights are to be quantized."""
+    tables = [layer for layer in layers if layer.node.target is aten.embedding.default]
+    survey = Survey(
+        find_sites(module, layers),
+        {layer.node: Product(layer) for layer in layers if layer not in tables},
+        [Table(layer, *map(torch.zeros, layer.weight.shape)) for layer in tables],
+    )
+    surveyor = _Surveyor(module, survey, outputs, len(pieces))
+    for piece in pieces:
+        surveyor.add(piece)
+    surveyor.finish()
+    return survey
+
+
+class _Surveyor:
+    def __init__(self, module: GraphModule, survey: Survey, outputs: Outputs, pieces: int) -> None:
+        self.module, self.survey, self.outputs, self.pieces = module, survey, outputs, pieces
+        self.random = Generator().manual_seed(0)
+        self.parts: dict[Any, list[Any]] = defaultdict(list)
+        products = survey.products.values()
+        weights = sum(each.layer.weight.numel() for each in products)
+        depths = sum(each.as_matrices(each.layer.weight)[:, 0].numel() for each in products)
+        affordable = (_SAMPLE_BYTES + 2 * weights) / (4 * max(1, depths))
+        self.gradient_rows = math.ceil(min(_GRADIENT_ROWS, affordable) / pieces)
+        self.activation_rows = math.ceil(min(_ACTIVATION_ROWS, affordable / 2) / pieces)
+
+    def add(self, piece: Inputs) -> None:
+        traced = self._gradients(piece)
+        for site in self.survey.sites:
+            _, x, gradient = traced.pop(site.node)
+            if x.numel():
+                self.parts[site].append(self._sample_site(site, x, gradient))
+        for node, product in self.survey.products.items():
+            args, y, gradient = traced.pop(node)
+            if y.numel():
+                self.parts[product].append(self._sample_product(product, args[0], gradient))
+        for table in self.survey.tables:
+            args, _, gradient = traced.pop(table.layer.node)
+            squares = gradient.square().reshape(-1, len(table.columns)) / self.pieces
+            table.rows.index_add_(0, args[1].flatten().long(), squares.sum(1))
+            table.columns += squares.sum(0)
+
+    def finish(self) -> None:
+        """Sites and layers that no value reached are left out."""
+        survey = self.survey
+        survey.sites = [site for site in survey.sites if site in self.parts]
+        survey.products = {node: x for node, x in survey.products.items() if x in self.parts}
+        for site in survey.sites:
+            rows, weights, sensitivity, lows, highs, counts = zip(
+                *self.parts.pop(site), strict=True
+            )
+            shares = torch.cat(weights)
+            site.seen = Activations(
+                torch.cat(rows),
+                (shares / shares.sum()).nan_to_num(),
+                torch.stack(sensitivity).mean(0),
+                torch.stack(lows),
+                torch.stack(highs),
+                sum(counts),
+            )
+        for observer, sites in survey.by_observer().items():
+            _note_excess(observer, sites)
+        for product in survey.products.values():
+            rows, ones, sensitivity = zip(*self.parts.pop(product), strict=True)
+            product.rows, product.ones = torch.cat(rows, 1), torch.cat(ones, 1)
+            product.sensitivity = torch.stack(sensitivity).mean(0)
+            fitted = len(rows) - math.ceil((len(rows) - 1) / _CHECKED_SHARE)
+            product.fitted = fitted * rows[0].shape[1]
+
+    def _gradients(self, piece: Inputs) -> dict[Node, tuple[Any, Tensor, Tensor]]:
+        """The arguments, the value and the gradient of each site and layer."""
+        survey = self.survey
+        watched = {*survey.products, *(site.node for site in survey.sites)}
+        watched.update(table.layer.node for table in survey.tables)
+        seen: dict[Node, tuple[Any, Tensor]] = {}
+
+        def watch(node: Node, args: Any, value: Any) -> Any:
+            if node in watched:
+                # A view is a tensor of its own, so its gradient comes from its own readers only.
+                value = value.view_as(value) if value.requires_grad else value.detach()
+                seen[node] = args, value.requires_grad_()
+            return value
+
+        with torch.enable_grad():
+            results = run(self.module, piece, watch)
+        ends = [index for index in self.outputs.is_logits if results[index].requires_grad]
+        probes = [self.outputs.probe(i, results[i].detach(), self.random) for i in ends]
+        values = [value for _, value in seen.values()]
+        gradients: Sequence[Tensor | None]
+        try:
+            ending = [results[index] for index in ends]
+            gradients = torch.autograd.grad(ending, values, probes, allow_unused=True)
+        except RuntimeError:  # Some op has no derivative.
+            gradients = [None] * len(values)
+        return {
+            node: (args, value.detach(), self._usable(gradient, value.detach()))
+            for (node, (args, value)), gradient in zip(seen.items(), gradients, strict=True)
+        }
+
+    def _usable(self, gradient: Tensor | None, value: Tensor) -> Tensor:
+        if gradient is not None and 0 < torch.linalg.vector_norm(gradient) < math.inf:
+            return gradient
+        size = float(torch.linalg.vector_norm(_finite(value), dtype=torch.float64))
+        scale = math.sqrt(_BLIND_WEIGHT) / size if size > 1e-15 else 0.0
+        return torch.randn(value.shape, generator=self.random) * scale
+
+    def _sample_site(self, site: Site, x: Tensor, gradient: Tensor) -> tuple[Any, ...]:
+        """Rows are drawn by their sensitivity, and the large ones more often still."""
+        x, squares = site.as_channels(x), site.as_channels(gradient).square()
+        lows, highs = x.amin((0, 2)), x.amax((0, 2))
+        if not math.isfinite(highs.max() - lows.min()):
+            return self._sample_site(site, _finite(x).view_as(gradient), gradient)
+        by_row = squares.sum(1).double()
+        importance = _shares(by_row) + _shares(by_row * x.square().sum(1))
+        chances = (importance * self.activation_rows / 2).clamp(max=1)
+        if by_row.numel() <= self.activation_rows:
+            chances = torch.ones_like(chances)
+        # Evenly spaced draws, so that their number does not vary.
+        marks = chances.flatten().cumsum(0) + torch.rand((), generator=self.random)
+        drawn = marks.floor().diff(prepend=marks.new_zeros(1)).view_as(chances) > 0
+        before, after = drawn.nonzero(as_tuple=True)
+        weights = (by_row / chances)[drawn].float()
+        return x[before, :, after], weights, squares.sum((0, 2)), lows, highs, by_row.numel()
+
+    def _sample_product(self, product: Product, x: Tensor, gradient: Tensor) -> tuple[Any, ...]:
+        axis = channel_axis(product.layer.node)
+        channels = gradient.shape[axis]
+
+        def summed(values: Tensor) -> Tensor:
+            spread = values.reshape(values.shape[:axis].numel(), values.shape[axis], -1)
+            return spread.sum((0, 2)).view(product.groups, -1)
+
+        sensitivity = summed(gradient.square())
+        live = sensitivity.sum(0).sqrt().double() + 1e-30
+        picks = live.multinomial(min(len(live), self.gradient_rows), generator=self.random)
+        if len(picks) < len(live):
+            index = torch.arange(channels).view(product.groups, -1)[:, picks]
+            gradient = gradient.index_select(axis, index.flatten())
+        else:
+            picks = torch.arange(len(live))
+        sizes = sensitivity[:, picks].sqrt().clamp_min(1e-30)
+        rows = _finite(product.weight_gradient(x.detach(), gradient) / sizes[..., None])
+        return rows, summed(gradient) / sizes, sensitivity
+
+
+def _note_excess(observer: Observer, sites: list[Site]) -> None:
+    low, high = extremes([site.seen for site in sites])
+    if observer.calibrated and (peak := max(-low, high)):
+        below, above = low - float(observer.low.min()), float(observer.high.max()) - high
+        for site in sites:
+            site.seen = replace(site.seen, excess=(max(0, below) / peak, max(0, above) / peak))
+
+
+def _shares(amounts: Tensor) -> Tensor:
+    total = float(amounts.sum())
+    return (
+        amounts / total if 0 < total < math.inf else torch.full_like(amounts, 1 / amounts.numel())
+    )
+
+
+def _finite(x: Tensor) -> Tensor:
+    return x.nan_to_num(0.0, 0.0, 0.0)

@@ -1,0 +1,155 @@
+"""What the guard raises as one: the layers that read a tensor, or one table."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+
+from octavo.accuracy.bias_correction import correct_bias
+from octavo.accuracy.costs import FLOAT, INT8, INT16, LADDER, Rung, layer_time, rung_of
+from octavo.accuracy.products import Product
+from octavo.accuracy.ranges import site_noise
+from octavo.accuracy.rounding import round_weight
+from octavo.accuracy.sites import Site, extremes
+from octavo.accuracy.survey import Survey, Table
+from octavo.accuracy.tables import table_noise
+from octavo.graph.layers import Layer
+from octavo.graph.nodes import is_layout, source
+
+# Sixteen bits can spare two, so that values up to four times the calibrated ones are not clipped.
+_INT16_HEADROOM = 4.0
+_INT16_NOISE = (2 * _INT16_HEADROOM / 256) ** 2
+
+
+class Unit(Protocol):
+    """`noises` has the noise foreseen at its present rung, then at each higher one."""
+
+    layers: list[Layer]
+    noises: dict[Rung, float]
+
+    def time(self, rung: Rung) -> float:
+        """In the units of `costs.py`."""
+
+    def move_to(self, rung: Rung, reason: str) -> None: ...
+
+
+class LayerUnit:
+    """Making one rounds its layers' weights. `sites` are those whose noise a raise removes."""
+
+    def __init__(self, products: list[Product], sites: list[Site]) -> None:
+        self.products, self.sites = products, sites
+        self.layers = [product.layer for product in products]
+        self._biases = [layer.bias for layer in self.layers]
+        self._first = [layer.choice for layer in self.layers]
+        self._rungs = [rung_of(layer) for layer in self.layers]
+        weights = self._fit()
+        lowest = min(self._rungs, key=LADDER.index, default=FLOAT)
+        inputs = sum(map(site_noise, sites))
+        self.noises = {lowest: inputs + sum(weights)}
+        finer = sum(noise * _finer(x) for noise, x in zip(weights, products, strict=True))
+        for rung in filter(self._can_reach, LADDER[LADDER.index(lowest) + 1 :]):
+            self.noises[rung] = self._input_noise(rung, inputs) + finer * (rung != FLOAT)
+
+    def time(self, rung: Rung) -> float:
+        return sum(layer_time(layer, own) for layer, own in self._at(rung))
+
+    def move_to(self, rung: Rung, reason: str) -> None:
+        self._set(rung, reason)
+        self._fit()
+
+    def _fit(self) -> list[float]:
+        noises = []
+        for product, bias in zip(self.products, self._biases, strict=True):
+            noises.append(0.0 if product.layer.precision == "float" else round_weight(product))
+            correct_bias(product, bias)
+        return noises
+
+    def _at(self, rung: Rung) -> list[tuple[Layer, Rung]]:
+        """No layer goes below the rung that it started on."""
+        rungs = (max(own, rung, key=LADDER.index) for own in self._rungs)
+        return list(zip(self.layers, rungs, strict=True))
+
+    def _can_reach(self, rung: Rung) -> bool:
+        return all(not x.fixed and x.can_run_as(own.precision) for x, own in self._at(rung))
+
+    def _set(self, rung: Rung, reason: str) -> None:
+        for (layer, own), first, start in zip(
+            self._at(rung), self._first, self._rungs, strict=True
+        ):
+            layer.choice = replace(first, pinned_weight=None)
+            if own != start:
+                layer.set_precision(own.precision, reason, input_range=self._wide_range(layer, own))
+
+    def _wide_range(self, layer: Layer, rung: Rung) -> tuple[float, float] | None:
+        static = [site.seen for site in self.sites if layer in site.layers and not site.is_dynamic]
+        if rung != INT16 or not static:
+            return None
+        low, high = extremes(static)
+        return low * _INT16_HEADROOM, high * _INT16_HEADROOM
+
+    def _input_noise(self, rung: Rung, at_first: float) -> float:
+        if rung != INT8:
+            return at_first * _INT16_NOISE * (rung == INT16)
+        with self._trying(rung):
+            return sum(map(site_noise, self.sites))
+
+    @contextmanager
+    def _trying(self, rung: Rung) -> Iterator[None]:
+        saved = [layer.choice for layer in self.layers]
+        self._set(rung, "")
+        yield
+        for layer, choice in zip(self.layers, saved, strict=True):
+            layer.choice = choice
+
+
+class TableUnit:
+    def __init__(self, table: Table) -> None:
+        self.layers, self._first = [table.layer], table.layer.choice
+        self.noises = {rung_of(table.layer): table_noise(table)}
+        if not table.layer.fixed:
+            self.noises[FLOAT] = 0.0
+
+    def time(self, rung: Rung) -> float:
+        return 0.0
+
+    def move_to(self, rung: Rung, reason: str) -> None:
+        self.layers[0].choice = self._first
+        if rung == FLOAT:
+            self.layers[0].set_precision(rung.precision, reason)
+
+
+def layer_units(survey: Survey) -> list[LayerUnit]:
+    """A site that is no layer's input goes with the layer that adds it, or that wrote it."""
+    members = [(survey.readers(site), [site]) for site in survey.sites if site.layers]
+    homes = {product.layer.node: sites for products, sites in members for product in products}
+    members += [
+        ([x], homes.setdefault(node, []))
+        for node, x in survey.products.items()
+        if node not in homes
+    ]
+    homes |= {x.layer.output: homes[node] for node, x in survey.products.items()}
+    members.append(([], orphans := []))
+    for site in survey.sites:
+        if not site.layers:
+            writer = source(site.node)
+            while is_layout(writer) and writer.all_input_nodes:
+                writer = source(writer.all_input_nodes[0])
+            owners = (*(group.head for group in site.groups), writer)
+            next((homes[node] for node in owners if node in homes), orphans).append(site)
+    return [LayerUnit(products, sites) for products, sites in members if products or sites]
+
+
+def _finer(product: Product) -> float:
+    """The share of a weight's noise that would be left without its bounds."""
+    layer = product.layer
+    if layer.bounds is None:
+        return 1.0
+    params = layer.quantized_weight().params
+    finest = layer.weight.flatten(1).abs().amax(1) / params.quant_max
+    before, after = (
+        float((product.sensitivity.flatten() * scales.square()).sum())
+        for scales in (torch.from_numpy(params.scale), finest)
+    )
+    return after / before if before else 1.0
