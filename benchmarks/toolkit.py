@@ -5,7 +5,6 @@ python -m benchmarks.toolkit [--only tensors|observer] [--data DIR]
 
 import argparse
 import math
-import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -16,28 +15,14 @@ import numpy as np
 import torch
 
 import octavo
+from benchmarks.timing import median_seconds
 from benchmarks.workloads import workload
 from octavo.graph.layers import activation_observers
 
 LARGE, SMALL = 16_000_000, 100
-PAUSE = 0.05  # Lets the other runtime's idle threads stop spinning.
 
 
-def medians(calls: dict[str, Callable[[], Any]], rounds: int, repeats: int) -> dict[str, float]:
-    """Seconds a call, taking turns."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            time.sleep(PAUSE)
-            call()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            times[name].append((time.perf_counter() - start) / repeats)
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
-def race_tensors(count: int, repeats: int, unit: str) -> None:
+def race_tensors(count: int, unit: str) -> None:
     x = torch.randn(rows := math.isqrt(count), rows)
     scales, points = torch.rand(rows, dtype=torch.float64) / 50 + 0.01, torch.zeros(rows).long()
     forms = {
@@ -54,7 +39,7 @@ def race_tensors(count: int, repeats: int, unit: str) -> None:
         for action, calls in (("quantize", quantizers), ("dequantize", dequantizers)):
             # Either way five bytes a value are read or written, as in a copy of 2.5.
             calls["copy"] = np.ones(count * 5 // 2, np.uint8).copy
-            seconds = medians(calls, rounds=7, repeats=repeats)
+            seconds = median_seconds(calls, rounds=3)
             scale = 1e3 if unit == "ms" else 1e6
             cells = "  ".join(f"{who} {t * scale:7.2f} {unit}" for who, t in seconds.items())
             print(f"{action:10} {form:11} {count:>10,} values  {cells}")
@@ -99,13 +84,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["tensors", "observer"])
     parser.add_argument("--data", help="as for benchmarks.race; synthetic images without it")
-    parser.add_argument("--samples", type=int, default=24)
+    parser.add_argument("--samples", type=int, default=16)
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # PyTorch has deprecated everything that is timed here.
     torch.set_grad_enabled(False)
     if options.only != "observer":
-        race_tensors(LARGE, repeats=3, unit="ms")
-        race_tensors(SMALL, repeats=1000, unit="us")
+        race_tensors(LARGE, unit="ms")
+        race_tensors(SMALL, unit="us")
     if options.only != "tensors":
         race_observers(options.data, options.samples)
 

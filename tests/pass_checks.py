@@ -1,5 +1,6 @@
 """Running the passes on small models, and reading the graphs that they give."""
 
+import functools
 import operator
 
 import torch
@@ -8,10 +9,18 @@ import octavo
 from octavo.graph import ops
 
 
+@functools.cache
+def _captured(model, shape):
+    return octavo.capture(model, torch.randn(shape))
+
+
 def calibrated(model, *shape, qconfig=None, backend="cpu"):
-    """An observed graph that has seen a few seeded batches, and the first of them."""
+    """An observed graph that has seen a few seeded batches, and the first of them.
+
+    A model is captured once, so change its weights before the first call.
+    """
     batches = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0))
-    observed = octavo.insert_observers(octavo.capture(model.eval(), batches[0]), qconfig, backend)
+    observed = octavo.insert_observers(_captured(model.eval(), shape), qconfig, backend)
     for batch in batches:
         observed(batch)
     return observed, batches[0]

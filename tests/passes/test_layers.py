@@ -55,14 +55,19 @@ def test_a_nan_at_a_quantize_node_raises():
         ops.quantize_per_tensor(torch.tensor([torch.nan]), 1.0, 0, 0, 255, torch.uint8)
 
 
-@pytest.fixture
-def residual():
+@pytest.fixture(scope="module")
+def model():
     def body(m, x):
         x = m.pool(m.stem(x).relu())
         return m.twice(m.twice(x).relu()) + x
 
+    torch.manual_seed(0)
     convs = {name: nn.Conv2d(8, 8, 3, padding=1, bias=False) for name in ("stem", "twice")}
-    model = Model(body, pool=nn.MaxPool2d(2), **convs)
+    return Model(body, pool=nn.MaxPool2d(2), **convs)
+
+
+@pytest.fixture
+def residual(model):
     return model, *calibrated(model, 2, 8, 8, 8)
 
 

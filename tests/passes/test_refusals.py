@@ -23,11 +23,14 @@ from octavo import DTypeWithConstraints, FixedObserver, OctavoError, QConfig, QC
 FIXED = QConfig(activation=FixedObserver(scale=2**-5, zero_point=128), weight=int8_weights())
 WEIGHT_ONLY = QConfig(weight=int8_weights())
 INT16 = static(dtype=octavo.qint16)
+ONE_LINEAR = nn.Sequential(nn.Linear(8, 8))
+ONE_LINEAR[0].weight.data = torch.linspace(-0.3, 0.3, 64).view(8, 8)
+ONE_LINEAR[0].bias.data.zero_()
 
 
 def one_linear(qconfig, **dtypes):
     backend = backend_of([nn.Linear], **dtypes)
-    return reference_of(nn.Sequential(nn.Linear(8, 8)), 4, 8, qconfig=qconfig, backend=backend)
+    return reference_of(ONE_LINEAR, 4, 8, qconfig=qconfig, backend=backend)
 
 
 @pytest.mark.parametrize("role", ["input_dtype", "output_dtype"])
@@ -133,9 +136,9 @@ def test_unobserved_patterns_and_unusable_weights_stay_float():
         dtype_configs=backend_of([nn.Linear]).configs[0].dtype_configs,
         observation_type=octavo.ObservationType.INPUT_OUTPUT_NOT_OBSERVED,
     )
+    reference = reference_of(ONE_LINEAR, 4, 8, backend=octavo.BackendConfig(configs=[unobserved]))
+    assert "INPUT_OUTPUT_NOT_OBSERVED" in layers_of(reference)["0"].reason
     layer = nn.Linear(8, 8)
-    reference = reference_of(layer, 4, 8, backend=octavo.BackendConfig(configs=[unobserved]))
-    assert "INPUT_OUTPUT_NOT_OBSERVED" in layers_of(reference)[""].reason
     layer.weight.data[0, 0] = torch.inf
     assert "inf or NaN" in layers_of(reference_of(layer, 4, 8))[""].reason
     computed = Model(lambda m, x: F.conv1d(x, x.tanh()))

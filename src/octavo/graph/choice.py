@@ -80,7 +80,7 @@ class Group:
             (tensor, node)
             for node in self.nodes
             for tensor in dict.fromkeys(map(source, _operands(node)))
-            if is_float(tensor) and tensor not in self.nodes
+            if (is_weighted(node) or is_float(tensor)) and tensor not in self.nodes
         ]
 
 
