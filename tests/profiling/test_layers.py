@@ -15,16 +15,18 @@ import octavo
 
 @pytest.fixture(scope="module")
 def dense():
-    model = named(
-        up=nn.Linear(64, 512), act=nn.GELU(), down=nn.Linear(512, 32), norm=nn.LayerNorm(32)
-    )
+    def body(self, x):
+        normed = self.norm(self.down(nn.functional.gelu(self.up(x))))
+        return normed, -normed
+
+    model = Model(body, up=nn.Linear(64, 512), down=nn.Linear(512, 32), norm=nn.LayerNorm(32))
     return converted(model, torch.randn(4, 64))
 
 
 def test_a_linear_has_its_shape_work_and_phases(dense):
     profile = octavo.profile(dense, torch.randn(48, 64))
-    assert [layer.name for layer in profile.layers] == ["up", "down", "norm"]
-    up, down, norm = profile.layers
+    assert [layer.name for layer in profile.layers] == ["up", "down", "norm", ""]
+    up, down, norm, _ = profile.layers
     assert (up.m, up.n, up.k, up.op, up.precision) == (48, 512, 64, "Linear", "int8")
     assert (down.m, down.n, down.k) == (48, 32, 512)
     assert up.gops == pytest.approx(2 * 48 * 512 * 64 / up.seconds / 1e9)
@@ -43,7 +45,7 @@ def test_a_linear_has_its_shape_work_and_phases(dense):
 
 
 def test_bytes_moved_are_those_read_and_written(dense):
-    up, _, norm = octavo.profile(dense, torch.randn(100, 64)).layers
+    up, _, norm, _ = octavo.profile(dense, torch.randn(100, 64)).layers
     assert norm.bytes_moved == pytest.approx(2 * 4 * 100 * 32, rel=0.02)
     floats_in, bytes_written_and_read, weights, floats_out = 4 * 6400, 2 * 6400, 512 * 64, 4 * 51200
     least = floats_in + bytes_written_and_read + weights + floats_out
@@ -108,7 +110,7 @@ def test_the_native_parts_of_a_model_that_runs_partly_in_pytorch():
 
 def test_an_empty_batch_has_views_too(dense):
     profile = octavo.profile(dense, torch.zeros(0, 64))
-    assert [layer.operations for layer in profile.layers] == [0, 0, 0]
+    assert [layer.operations for layer in profile.layers] == [0] * 4
     assert all("down" in view for view in (str(profile), profile.to_html(), profile.to_trace()))
 
 
@@ -116,7 +118,7 @@ def test_the_model_keeps_no_timers(dense):
     x = torch.randn(5, 64)
     before = dense(x)
     octavo.profile(dense, x)
-    assert torch.equal(dense(x), before)
+    assert all(map(torch.equal, dense(x), before))
     listing = octavo.kernel_assembly(dense)
     assert "rdtsc" not in listing.lower()
     assert "cntvct" not in listing.lower()
@@ -129,7 +131,7 @@ def test_a_saved_model_is_profiled_without_torch(dense, tmp_path):
         "import sys, numpy, octavo; sys.modules['torch'] = None;"
         "engine = octavo.load('model.safetensors', threads=1);"
         "profile = octavo.profile(engine, numpy.ones((2, 64), 'float32'));"
-        "profile.save('page.html'); print(*(layer.op for layer in profile.layers))"
+        "profile.save('page.html'); print(*(layer.op for layer in profile.layers[:3]))"
     )
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True

@@ -28,6 +28,11 @@ _SKIPS = (
     "these too, so on a padded input they can pass the limit."
 )
 _IN_PYTORCH = "Part of the model runs in PyTorch. That time is in the call's, but in no layer's."
+_USUAL_GAP = 0.1
+_GAP = (
+    "The layers do not add up to the call. Either the machine was busy, or the model is so small "
+    "that the microseconds spent in Python count."
+)
 
 
 class _Timed(NamedTuple):
@@ -77,6 +82,8 @@ def profile_call(model: Any, call: Job, seconds: float = SECONDS, name: str = ""
     report = getattr(model, "report", stored)
     notes = _isa_notes(engines, machine)
     notes += [_SKIPS] * any(_may_skip(x.step) for x in timed) + [_IN_PYTORCH] * (program is None)
+    if program and abs(sum(step.seconds for step in steps) / plain - 1) > _USUAL_GAP:
+        notes.append(_GAP)
     return Profile(
         model=name or str(metadata.get("source") or "Model"),
         inputs=describe_inputs(calls[0].engine.program.interface.inputs, calls[0].inputs),
@@ -95,10 +102,10 @@ def _time_steps(call: NativeCall, times: Sequence[StepTime], twins: FloatTwins) 
     size: Callable[..., int] = functools.cache(lambda dim: evaluate(dim, sizes))
     counter, results = WorkCounter(engine.program, size), []
     for layer, step, time in zip(layer_names(steps), steps, times, strict=True):
-        work, in_float = counter.count(step, time.kernel.packed_bytes), None
-        if isinstance(step, Product) and work.operations:
-            is_float = work.precision == "float"
-            in_float = time.seconds if is_float else twins.seconds(step, engine, size)
+        work = counter.count(step, time.kernel.packed_bytes)
+        in_float = time.seconds if work.m and work.precision == "float" else None
+        if isinstance(step, Product) and work.precision != "float":
+            in_float = twins.seconds(step, engine, size)
         method = roofline.method_of(time.kernel.name, work)
         results.append(_Timed(layer, step, time, work, method, in_float, engine))
     return results

@@ -129,7 +129,11 @@ class Profile:
         """A copy with the errors that `octavo.compare` measured, the accumulated ones too."""
         own = _worst((x.name, x.sqnr_db) for x in comparison.layers)
         accumulated = _worst((x.name, x.accumulated_sqnr_db) for x in comparison.layers)
-        rows = tuple(replace(x, sqnr_db=own.get(x.name)) for x in self.report.layers)
+        compared = {(x.name, x.op) for x in comparison.layers}
+        rows = tuple(
+            replace(x, sqnr_db=own.get(x.name) if (x.name, x.op) in compared else None)
+            for x in self.report.layers
+        )
         return replace(
             self,
             layers=tuple(replace(x, sqnr_db=own.get(x.name)) for x in self.layers),

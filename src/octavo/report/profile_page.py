@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 
 from octavo.report import profile_text as words
 from octavo.report.markup import serialize, tag
-from octavo.report.profile_plots import error_by_depth, roofline
+from octavo.report.profile_plots import error_by_depth, is_plottable, roofline
 from octavo.report.tables import duration, figure, percent
 
 if TYPE_CHECKING:
@@ -144,8 +144,8 @@ def _plots(profile: "Profile") -> Element:
         absent = "No layer's error was measured. Use profile.with_errors(octavo.compare(...))."
         content = [tag("p", absent, class_="quiet")]
     else:
-        precisions = (layer.precision for layer in profile.report.layers if layer.sqnr_db)
-        measured = {precision: f"own error in {precision}" for precision in precisions}
+        plotted = (x for x in profile.report.layers if is_plottable(x.sqnr_db))
+        measured = {x.precision: f"own error in {x.precision}" for x in plotted}
         if profile.accumulated_sqnr_db:
             measured["accumulated"] = "accumulated error"
         content = [errors, _legend(measured.items())]

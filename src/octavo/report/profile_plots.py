@@ -86,7 +86,7 @@ def roofline(profile: "Profile") -> Element:
 def error_by_depth(profile: "Profile") -> Element | None:
     """Each layer's own SQNR as a dot, and the accumulated SQNR as a line. None without either."""
     report, so_far = profile.report, profile.accumulated_sqnr_db
-    layers = [x for x in report.layers if _is_plottable(x.sqnr_db) or x.name in so_far]
+    layers = [layer for layer in report.layers if layer.sqnr_db is not None]
     own = _series(layer.sqnr_db for layer in layers)
     accumulated = _series(so_far.get(layer.name) for layer in layers)
     if not own and not accumulated:
@@ -112,10 +112,10 @@ def error_by_depth(profile: "Profile") -> Element | None:
 
 
 def _series(errors: Iterable[float | None]) -> dict[int, float]:
-    return {depth: value for depth, value in enumerate(errors, 1) if _is_plottable(value)}
+    return {depth: value for depth, value in enumerate(errors, 1) if is_plottable(value)}
 
 
-def _is_plottable(decibels: float | None) -> TypeGuard[float]:
+def is_plottable(decibels: float | None) -> TypeGuard[float]:
     return decibels is not None and abs(decibels) < 1000
 
 
