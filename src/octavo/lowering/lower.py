@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -35,7 +35,8 @@ def lower(reference: GraphModule) -> Program:
         elif node.op == "get_attr":
             values[node] = _array(context, operator.attrgetter(str(node.target))(reference))
         elif node.op == "output":
-            for value in args[0]:
+            for source, value in zip(cast(Any, node.args[0]), args[0], strict=True):
+                context.node = source  # What is still to compute belongs to its layer.
                 outputs.append(_as_output(context, context.lazy(value), outputs))
         else:
             values[node] = _share(context, _apply_rule(context, args, kwargs))

@@ -123,7 +123,7 @@ class LiveBand(Band):
         self.last = k.value(k.size(output_rows(self.step) - 1))
         self.rows = k.scratch(8 * _MOST_ROWS)
         total, bands = self._live_through(self.last), self.last // k.span + 1
-        share = ((total + bands - 1) // bands + ROWS - 1) // ROWS * ROWS
+        share = (total + bands - 1) // bands
         span = k.minimum(k.span, k.maximum(share, FEWEST_ROWS))
         return index * span, k.minimum(span, total - index * span)
 

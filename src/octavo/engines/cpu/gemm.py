@@ -116,5 +116,5 @@ def _schedule(
     shared = threads > 1 and total * columns * depth >= _SMALLEST_SHARED_WORK
     if shared and total >= threads * (FEWEST_ROWS if tasks_per_band >= threads else ROWS):
         bands = round_up(bands, threads)
-    span = round_up(-(-total // bands), ROWS)
+    span = -(-total // bands)
     return Split(-(-total // span) * tasks_per_band, span, shared)
