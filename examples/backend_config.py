@@ -67,10 +67,15 @@ print(octavo.build_report(reference))
 # 3. Read the reference graph.
 
 
+def label(node):
+    is_aten = getattr(node.target, "namespace", None) == "aten"
+    return node.target.name() if is_aten else node.name
+
+
 def show(module):
     for node in module.graph.nodes:
         if node.op == "call_function":
-            print(f"{node.name} <- {', '.join(each.name for each in node.all_input_nodes)}")
+            print(label(node), "<-", ", ".join(map(label, node.all_input_nodes)))
 
 
 show(reference)

@@ -202,3 +202,16 @@ def test_none_for_a_later_op_keeps_it_out_of_the_pattern():
     assert precisions(reference_of(model, 2, 2, 3, qconfig=only_conv)) == ["int8"]
     not_relu = QConfigMapping(module_name={"2": None})
     assert precisions(reference_of(model, 2, 2, 3, qconfig=not_relu)) == ["int8", "float"]
+
+
+@pytest.mark.parametrize(
+    ("offset", "precision"),
+    [
+        (lambda x: torch.ones(8), "int8"),
+        (lambda x: torch.arange(8).clamp_max(1) * -1e9, "float"),
+        (lambda x: (x > 0).float() * -1e9, "float"),
+    ],
+)
+def test_by_default_a_mask_is_added_in_float(offset, precision):
+    model = Model(lambda m, x: x + offset(x))
+    assert precisions(reference_of(model, 4, 8, backend=backend_of([torch.add]))) == [precision]

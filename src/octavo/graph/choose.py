@@ -18,19 +18,22 @@ from octavo.graph.nodes import (
     is_transposed,
     is_weighted,
     op_label,
+    op_names,
     weight_index,
 )
 from octavo.graph.patterns import Match, Matcher, folds_norm
 from octavo.graph.requests import Entry, look_up
+
+_MASKED = -1e4
 
 
 def choose(module: GraphModule, mapping: QConfigMapping, backend: BackendConfig) -> None:
     """Works in place, and folds each batch norm that a matched pattern holds."""
     entries = look_up(module.graph, mapping)
     matcher = Matcher(module, backend, entries)
-    subject = backend_subject(backend.name)
+    subject, fed = backend_subject(backend.name), _fed_by_data(module, entries)
     # Of two layers that meet in an add the later takes it, as both operands exist by then.
-    heads = [*filter(is_weighted, reversed(entries)), *_fed_by_data(module, entries)]
+    heads = [*filter(is_weighted, reversed(entries)), *(node for node in entries if node in fed)]
     for head in heads:
         if head in matcher.taken:
             continue
@@ -43,6 +46,8 @@ def choose(module: GraphModule, mapping: QConfigMapping, backend: BackendConfig)
             choice = choice.in_float(f"{entry} is None. Give it a QConfig there to quantize it.")
         elif is_weighted(head) and (flaw := _weight_flaw(module, head)):
             choice = replace(choice.in_float(flaw), offers=())
+        elif entry.request is DEFAULT and choice.dtypes.output and _adds_mask(module, nodes, fed):
+            choice = choice.in_float("it seems to add a mask. Give it a QConfig to quantize it.")
         matcher.taken.update(nodes)
         head.meta["choice"] = replace(
             choice,
@@ -59,14 +64,22 @@ def backend_subject(name: str) -> str:
     return f'back end "{name}"' if name else "the back end"
 
 
-def _fed_by_data(module: GraphModule, entries: dict[Node, Entry]) -> list[Node]:
+def _fed_by_data(module: GraphModule, entries: dict[Node, Entry]) -> set[Node]:
     """Ops downstream of a float input or a weight. The others build masks and positions."""
     fed: set[Node] = set()
     for node in module.graph.nodes:
         is_origin = is_weighted(node) or (node.op == "placeholder" and is_float(node))
         if is_origin or (node in entries and not fed.isdisjoint(node.all_input_nodes)):
             fed.add(node)
-    return [node for node in entries if node in fed]
+    return fed
+
+
+def _adds_mask(module: GraphModule, nodes: list[Node], fed: set[Node]) -> bool:
+    """A mask's huge negative values would leave no integers for the scores beside them."""
+    adds = (node for node in nodes if "add" in op_names(node))
+    operands = (x for add in adds for x in add.all_input_nodes if is_float(x) and x not in fed)
+    values = (constant(module, operand) for operand in operands)
+    return any(value is None or (value <= _MASKED).any() for value in values)
 
 
 def _agreed(match: Match, entry: Entry, subject: str) -> Choice:

@@ -79,7 +79,7 @@ class QTensor:
         try:
             integers = self.integers.reshape(*shape)
         except (TypeError, ValueError) as error:
-            raise OctavoError(f"A tensor of shape {self.shape} cannot be so: {error}.") from error
+            raise OctavoError(f"Reshaping {self.shape} failed: {error}.") from error
         if (axis := self.params.axis) is None:
             return self._with(integers)
         place = math.prod(self.shape[:axis]), self.shape[axis]
