@@ -125,6 +125,7 @@ def test_a_bad_input_is_named_at_every_stage(tagger, change, message):
             [torch.ones(2), torch.full((2,), math.inf)],
             "batch 1: input holds an inf",
         ),
+        (nn.LazyLinear(2), [torch.ones(2)], "parameters without values"),
         (torch.relu, [torch.ones(2)], "must be a torch.nn.Module"),
     ],
 )

@@ -56,6 +56,28 @@ def test_layers_are_single_nodes_that_know_their_module():
         assert_same(other, model, torch.randn(1, 3, 20))
 
 
+def writes_to_a_view(m, x):
+    y = m.first(x)
+    view = y[:, :4]
+    y.relu_()
+    return view
+
+
+def writes_after_dropout(m, x):
+    y = m.first(x)
+    nn.functional.dropout(y, training=False).relu_()
+    return y
+
+
+@pytest.mark.parametrize(
+    "body", [lambda m, x: m.first(x).add_(x).relu_(), writes_to_a_view, writes_after_dropout]
+)
+def test_writes_in_place_become_functional(body):
+    graph = capture(model := with_linear(body), torch.randn(2, 16))
+    assert not any(op._schema.is_mutable for op in ops(graph))
+    assert_same(graph, model, torch.randn(5, 16))
+
+
 def test_assignment_through_a_mask_is_pointwise():
     def body(m, x):
         y = m.first(x)

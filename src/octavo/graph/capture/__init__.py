@@ -1,8 +1,8 @@
 """From an nn.Module to a torch.fx graph in canonical form, whose input sizes stay free.
 
 In the order that a model passes through them: `calls` reads a batch, `subject` wraps a private
-copy of the model, `export` traces it, `canonical` rewrites the trace, `free_sizes` settles which
-sizes the graph is right for, and `module` holds the result.
+copy of the model, `export` traces it, `decompose` and `canonical` rewrite the trace, `free_sizes`
+settles which sizes the graph is right for, and `module` holds the result.
 """
 
 from octavo.graph.capture.errors import NotCapturable

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.export import Dim as ExportDim
 from torch.export import ExportedProgram
 
+from octavo.graph.capture.decompose import decompose
 from octavo.graph.capture.errors import NotCapturable, summary
 from octavo.graph.capture.formulas import Translator
 from octavo.graph.capture.resize import Axis
@@ -28,21 +29,6 @@ from octavo.program import dims
 from octavo.program.dims import Condition, Dim, Shape
 from octavo.program.structure import Structure
 
-aten = torch.ops.aten
-
-_WHOLE = """
-    linear.default matmul.default layer_norm.default group_norm.default rms_norm.default
-    scaled_dot_product_attention.default embedding.default softmax.int log_softmax.int
-    gelu.default silu.default mish.default hardswish.default hardsigmoid.default hardtanh.default
-    leaky_relu.default elu.default prelu.default softplus.default
-    max_pool1d.default max_pool2d.default max_pool3d.default
-    avg_pool1d.default avg_pool2d.default avg_pool3d.default
-    adaptive_avg_pool1d.default adaptive_avg_pool2d.default adaptive_avg_pool3d.default
-    upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec upsample_linear1d.vec
-    upsample_bilinear2d.vec upsample_trilinear3d.vec upsample_bicubic2d.vec
-    pad.default constant_pad_nd.default pixel_shuffle.default pixel_unshuffle.default
-    tril.default triu.default unfold.default
-"""
 _TORCH_FOLDER = os.path.join(Path(torch.__file__).parent, "")
 _MOST_TERMS = 64
 
@@ -74,7 +60,7 @@ class Trace:
         """Axes that were fixed on purpose, to keep the trace quick."""
         try:
             with _quiet(), plain_inference():
-                self.program = self._export(subject, tensors).run_decompositions(_decompositions())
+                self.program = decompose(self._export(subject, tensors))
         except NotCapturable:
             raise
         except Exception as error:
@@ -177,24 +163,6 @@ def _check_formulas(inputs: Sequence[Any], result: Any) -> None:
 
 def _term_count(expression: Any) -> int:
     return 1 + sum(map(_term_count, expression.args))
-
-
-def _decompositions() -> Any:
-    table = torch.export.default_decompositions()
-    for name in _WHOLE.split():
-        packet, overload = name.split(".")
-        if (op := getattr(getattr(aten, packet), overload)) in table:
-            table.pop(op)
-    table[aten.index_put.default] = _masked_assignment
-    return table
-
-
-def _masked_assignment(x: Tensor, indices: Any, value: Tensor, accumulate: bool = False) -> Any:
-    """`x[mask] = number` is pointwise."""
-    mask, *others = indices
-    if others or accumulate or value.ndim or mask is None or mask.dtype != torch.bool:
-        return NotImplemented
-    return torch.where(mask[(..., *[None] * (x.ndim - mask.ndim))], value.to(x.dtype), x)
 
 
 @contextmanager

@@ -157,6 +157,11 @@ def _instance_norm(
     return torch.group_norm(x, int(x.shape[1]), weight, bias, eps)
 
 
+def _dropout(x: Tensor, *, training: bool, **_: Any) -> Tensor | None:
+    """Export would make a copy, and so lose a later write to the result."""
+    return None if training else x
+
+
 def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -> Tensor | None:
     if not isinstance(steps, SymInt) or not (dtype is None or dtype.is_floating_point):
         return None
@@ -171,6 +176,7 @@ def _each(value: Any, count: int) -> list[Any]:
 
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
+    functional.dropout: _dropout,
     functional.instance_norm: _instance_norm,
     torch.linspace: _linspace,
 }

@@ -33,6 +33,11 @@ def as_module(model: Any) -> nn.Module:
             "The model is TorchScript, which torch.export cannot read. Give the nn.Module that it "
             "was made from, or an ExportedProgram."
         )
+    if any(nn.parameter.is_lazy(x) or x.is_meta for x in model.parameters()):
+        raise OctavoError(
+            "The model has parameters without values, which are lazy or on the meta device. "
+            "Load its weights first."
+        )
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return as_module(model.module)
     compiled = model._modules.get("_orig_mod")
