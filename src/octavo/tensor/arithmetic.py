@@ -1,5 +1,7 @@
 """Quantizing and dequantizing arrays. Small ones stay in NumPy, which gives the same bits."""
 
+import functools
+
 import numpy as np
 
 from octavo.tensor.dtypes import qint32
@@ -19,8 +21,8 @@ def quantize_array(x: np.ndarray, params: QParams, device: str = "cpu") -> np.nd
         return run_quantize(x, params, device)
     scale, zero_point = _broadcast(params, x.ndim)
     steps = _unclamped(x, scale, zero_point)
-    np.minimum(steps, params.quant_max, out=steps)
-    np.maximum(steps, params.quant_min, out=steps)
+    low, high = _limits(params.quant_min, params.quant_max, steps.dtype)
+    np.maximum(np.minimum(steps, high, out=steps), low, out=steps)
     np.copyto(steps, zero_point, where=np.isnan(steps))
     return steps.astype(params.dtype.storage)
 
@@ -41,6 +43,12 @@ def is_unclamped(x: np.ndarray, params: QParams) -> np.ndarray:
     """Where quantizing `x` only rounds."""
     steps = _unclamped(x.astype(np.float32, copy=False), *_broadcast(params, x.ndim))
     return np.asarray((params.quant_min <= steps) & (steps <= params.quant_max))
+
+
+@functools.lru_cache(64)
+def _limits(low: int, high: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """A ufunc takes as long to convert a Python number as to run on a small array."""
+    return np.array(low, dtype), np.array(high, dtype)
 
 
 def _unclamped(x: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:

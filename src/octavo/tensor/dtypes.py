@@ -25,6 +25,7 @@ class QDType(Enum):
         return self.name
 
     __str__ = __repr__
+    __hash__ = object.__hash__  # Enum's own is written in Python, and slow.
 
 
 quint8 = QDType.quint8

@@ -1,5 +1,6 @@
 """Quantization parameters: checking them, and choosing them from a range."""
 
+import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ DEFAULT_EPS = float(np.finfo(np.float32).eps)
 # Between these a float32 scale is a normal number, and its inverse is finite.
 SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
 LARGEST_SCALE = float(np.finfo(np.float32).max)
+_MOST_REMEMBERED = 256  # Channels.
 
 
 class QParams(NamedTuple):
@@ -92,16 +94,38 @@ def per_channel_qparams(
     quant_min: int | None = None,
     quant_max: int | None = None,
 ) -> QParams:
-    low, high = checked_range(dtype, quant_min, quant_max)
     axis = checked_axis(axis, len(shape))
     scales, zero_points = to_numpy(scales, "scales"), to_numpy(zero_points, "zero_points")
-    for name, values in (("scales", scales), ("zero_points", zero_points)):
-        if values.shape != (shape[axis],):
-            raise OctavoError(
-                f"{name} has shape {values.shape}, but axis {axis} of a tensor of shape {shape} "
-                f"needs {shape[axis]} values in one dimension."
-            )
-    if shape[axis]:
+    if not scales.shape == zero_points.shape == (shape[axis],):
+        name, wrong = (
+            ("scales", scales) if scales.shape != (shape[axis],) else ("zero_points", zero_points)
+        )
+        raise OctavoError(
+            f"{name} has shape {wrong.shape}, but axis {axis} of a tensor of shape {shape} "
+            f"needs {shape[axis]} values in one dimension."
+        )
+    check = _checked_vectors if shape[axis] <= _MOST_REMEMBERED else _checked_vectors.__wrapped__
+    vectors = scales.tobytes(), scales.dtype, zero_points.tobytes(), zero_points.dtype
+    return check(*vectors, dtype, *checked_range(dtype, quant_min, quant_max), axis)
+
+
+@functools.lru_cache(256)
+def _checked_vectors(
+    scale_bytes: bytes,
+    scale_dtype: np.dtype,
+    zero_bytes: bytes,
+    zero_dtype: np.dtype,
+    dtype: QDType,
+    low: int,
+    high: int,
+    axis: int,
+) -> QParams:
+    """Remembered, since on a small tensor the checks take as long as quantizing it."""
+    scales, zero_points = (
+        np.frombuffer(scale_bytes, scale_dtype),
+        np.frombuffer(zero_bytes, zero_dtype),
+    )
+    if len(scales):
         # Only the extremes can be at fault. argmin and argmax both stop at a NaN.
         for index in (scales.argmin(), scales.argmax()):
             if not SMALLEST_SCALE <= scales.item(index) <= LARGEST_SCALE:
