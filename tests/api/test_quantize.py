@@ -59,10 +59,11 @@ def test_the_result_is_called_like_the_model(tagger):
 
 
 def test_the_reported_sqnr_is_that_of_the_engine(tagger):
-    model, data, fast = tagger
-    expected, actual = (
-        torch.cat([run(**x).scores for x in data]).detach() for run in (model, fast)
-    )
+    model, batch = tagger[0], draw()
+    prepared = octavo.prepare(model, batch)
+    prepared(**batch)
+    fast = octavo.convert(prepared)
+    expected, actual = model(**batch).scores.detach(), fast(**batch).scores
     measured = 20 * math.log10(expected.norm() / (expected - actual).norm())
     assert fast.report.sqnr_db == pytest.approx(measured, abs=0.01)
 

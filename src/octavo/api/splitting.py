@@ -22,7 +22,6 @@ from octavo.program.structure import Constant, Group, Structure
 
 MOST_VARIANTS = 4
 _MOST_RECORDED = 16
-_SEALED = "Deeper layers stay in float, because the model compiles them itself, as torch.cond does."
 
 
 def cover(model: nn.Module, calls: Sequence[Call]) -> CapturedGraph | Assembly:
@@ -84,11 +83,13 @@ def _capture_children(
     while level := [x for parent in parents for x in _weighted_children(parent, seen)]:
         try:
             shell, recorded = _record(model, calls, [paths[module] for module in level])
-        except OctavoError:
+        except OctavoError as error:
             for call in calls:  # Raises if a batch is at fault.
                 run_float(copy_module(model, share_parameters=True), call)
-            obstacles.append(_SEALED)
-            break
+            raise OctavoError(
+                "The model cannot be captured whole, and it fails once its children are replaced. "
+                "If it uses torch.cond or torch.while_loop, write a Python `if` or `while` instead."
+            ) from error
         parents = []
         for module in level:
             path = paths[module]

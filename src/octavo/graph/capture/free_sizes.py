@@ -24,6 +24,7 @@ _FARTHEST_PROBE = 1100
 _MOST_SPLITS = 32
 _BEYOND_ANY_SIZE = 2**31 - 2
 
+_AT_ONE = "it takes another path at size 1"
 _BY_THE_CODE = "its code loops over this size, tests it or turns it into a plain number"
 _TOO_INTRICATE = "the sizes that it derives from this one are too intricate to trace"
 
@@ -68,6 +69,7 @@ class _Search:
         self.traced, self.prober = traced, prober
         self.kept: list[Condition] = []
         self.gaps: list[str] = []
+        self._reported: set[str] = set()
         self.axes = {
             (index, axis): dim
             for index, shape in enumerate(traced.shapes)
@@ -110,8 +112,7 @@ class _Search:
             trials = [sizes for sizes in (alone, together) if _all_hold(self.kept, sizes)]
             outcomes = [self._outcome(sizes) for sizes in trials]
             if Outcome.DIFFERS in outcomes:
-                source = "it takes another path at size 1"
-                self._keep(Condition(dims.symbol(name), "!=", 1, source), is_gap=True)
+                self._keep(Condition(dims.symbol(name), "!=", 1, _AT_ONE), is_gap=True)
             elif outcomes == [Outcome.AGREES] * 2:
                 ones[name] = 1
 
@@ -159,7 +160,9 @@ class _Search:
 
     def _keep(self, condition: Condition, is_gap: bool) -> None:
         self.kept.append(condition)
-        if is_gap:
+        # A line that runs in every block of a model is reported once.
+        if is_gap and (condition.source == _AT_ONE or condition.source not in self._reported):
+            self._reported.add(condition.source)
             self.gaps.append(
                 f"The quantized graph needs {condition.left} {condition.relation} "
                 f"{condition.right} ({condition.source})."
