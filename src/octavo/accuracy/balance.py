@@ -14,14 +14,16 @@ from torch import Tensor
 
 from octavo.accuracy.products import Product
 from octavo.accuracy.sites import Activations, Site
+from octavo.accuracy.survey import Table
 
 _POWER = 8
 _STEPS = 12
 _LARGEST_SCALE = 1e4
 _MOST_ROWS = 2048
-# A channel that was quiet in the survey may not stay so. It is taken to contribute at least this
-# share of what the median channel does.
-_QUIETEST = 0.5
+# A channel that was quiet in the survey may not stay so. Its values, or its effect on the outputs,
+# are taken to be large enough to contribute these shares of what the median channel does.
+_QUIETEST = 0.75
+_IDLEST = 0.2
 # What compensated rounding leaves of a weight's noise.
 _ROUNDING_GAIN = 0.5
 _TINY = 1e-30
@@ -82,13 +84,16 @@ def activation_term(site: Site, seen: Activations) -> Term:
     levels = (site.observer.quant_max - site.observer.quant_min) / 2
     busy = (seen.weights @ (seen.rows != 0).float()).clamp_min(0.1)
     if site.is_dynamic:
-        floor = _floor((seen.weights @ seen.rows.square()).sqrt(), seen.sensitivity)
-        magnitudes, weights = seen.rows.abs().clamp_min_(floor), seen.weights
+        sizes = (seen.weights @ seen.rows.square()).sqrt()
+        least = _least_sizes(sizes, seen.sensitivity)
+        magnitudes, weights = seen.rows.abs().clamp_min_(least), seen.weights
     else:
-        peaks = torch.maximum(-seen.lows, seen.highs).amax(0)
-        magnitudes, weights = peaks.clamp_min(_floor(peaks, seen.sensitivity))[None], torch.ones(1)
+        sizes = torch.maximum(-seen.lows, seen.highs).amax(0)
+        least = _least_sizes(sizes, seen.sensitivity)
+        magnitudes, weights = sizes.clamp_min(least)[None], torch.ones(1)
         levels *= 1 if site.observer.symmetric or seen.lows.min() < 0 else 2
-    return Term(magnitudes, weights, seen.sensitivity * busy, levels, sign=1)
+    spread = _with_idle_ones(seen.sensitivity, sizes.clamp_min(least)) * busy
+    return Term(magnitudes, weights, spread, levels, sign=1)
 
 
 def weight_terms(products: Sequence[Product], seen: Activations) -> list[Term]:
@@ -102,20 +107,46 @@ def weight_terms(products: Sequence[Product], seen: Activations) -> list[Term]:
         magnitudes = matrices[:, ::stride].abs().unflatten(2, (-1, taps)).amax(3)
         weights = product.sensitivity[:, ::stride].flatten()
         weights = weights * (product.sensitivity.sum() / weights.sum()).nan_to_num(0, 0, 0)
+        weights = _with_idle_ones(weights, magnitudes.amax(2).flatten())
         sizes = product.centred_rows().square_().mean(1).view(-1, taps).sum(1).sqrt()
-        spread = sizes.clamp_min(_floor(sizes, seen.sensitivity)).square()
+        spread = sizes.clamp_min(_least_sizes(sizes, seen.sensitivity)).square()
         spread *= _ROUNDING_GAIN / product.groups
-        bounds, observer = product.layer.bounds, product.layer.choice.qconfig.weight
-        assert observer is not None
-        # The group norm of a row of typical weights is about 1.3 times its peak.
-        levels = min(observer.quant_max, bounds.weight_group_norm / 1.3 if bounds else math.inf)
-        terms.append(Term(torch.block_diag(*magnitudes), weights, spread, levels, sign=-1))
+        terms.append(
+            Term(torch.block_diag(*magnitudes), weights, spread, _levels(product), sign=-1)
+        )
     return terms
 
 
-def _floor(sizes: Tensor, sensitivity: Tensor) -> Tensor:
+def table_terms(products: Sequence[Product], tables: Sequence[Table]) -> list[Term]:
+    """For the tables that are to share the integers of one of these layers."""
+    terms = []
+    for table in tables:
+        if table.head and table.head in products and (used := table.rows > 0).any():
+            shares = table.rows[used] / table.rows.sum()
+            magnitudes = table.head.layer.weight[used].abs()
+            terms.append(Term(magnitudes, shares, table.columns, _levels(table.head), sign=-1))
+    return terms
+
+
+def _levels(product: Product) -> float:
+    bounds, observer = product.layer.bounds, product.layer.choice.qconfig.weight
+    assert observer is not None
+    # The group norm of a row of typical weights is about 1.3 times its peak.
+    return min(observer.quant_max, bounds.weight_group_norm / 1.3 if bounds else math.inf)
+
+
+def _least_sizes(sizes: Tensor, sensitivity: Tensor) -> Tensor:
+    """For channels that were quiet. None is taken to be larger than the average."""
     effects = sensitivity.sqrt()
-    effects = effects.clamp_min(float(effects.max()) / _LARGEST_SCALE**2 + _TINY)
-    contributions = sizes * effects
-    active = contributions[contributions > 0]
-    return _QUIETEST * (active.median() if len(active) else 0.0) / effects
+    least = _QUIETEST * _typical(sizes * effects) / effects.clamp_min(_TINY)
+    return least.clamp_max(sizes.mean())
+
+
+def _with_idle_ones(sensitivity: Tensor, sizes: Tensor) -> Tensor:
+    """A channel that no gradient reached, behind a ReLU that stayed off, still has some."""
+    least = _IDLEST * _typical(sizes * sensitivity.sqrt()) / sizes.where(sizes > 0, torch.inf)
+    return sensitivity.clamp_min(least.square().clamp_max(sensitivity.mean()))
+
+
+def _typical(values: Tensor) -> float:
+    return float(values[values > 0].median().nan_to_num())

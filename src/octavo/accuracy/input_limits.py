@@ -17,7 +17,7 @@ from octavo.accuracy.running import Inputs, run
 from octavo.errors import OctavoError
 from octavo.graph import ops
 from octavo.graph.nodes import is_float
-from octavo.program.interface import Input
+from octavo.program.interface import Input, Interface
 
 _STILL_RIGHT_DB = 20.0
 _ALWAYS_ALLOWED = 0.5  # Of the calibrated range's width, on either side of it.
@@ -27,19 +27,19 @@ _FAINTER = ((1 / 32, 1 / 24), (1 / 256, 1 / 96))
 _MASK_VALUE = -1e30
 
 
-def set_input_limits(
-    module: GraphModule, reference: GraphModule, batches: Sequence[Inputs], piece: Inputs
-) -> None:
-    """Put them in the interface of `module`, whose reference graph is `reference`."""
-    interface, calibrated = module.meta["interface"], module.meta.get("extremes", {})
+def with_input_limits(
+    exact: GraphModule, reference: GraphModule, batches: Sequence[Inputs], piece: Inputs
+) -> Interface:
+    """The interface of the observed graph `exact`, with the limits that `reference` needs."""
+    interface, calibrated = exact.meta["interface"], exact.meta.get("extremes", {})
     specs = list(interface.inputs)
     for index, node in enumerate(reference.graph.find_nodes(op="placeholder")):
         specs[index] = spec = Input(specs[index].name, specs[index].dtype, specs[index].shape)
         if is_float(node) and piece[index].numel() and _meets_a_static_range(node):
             ranges = [_range(batch[index]) for batch in batches if batch[index].numel()]
             ranges += calibrated.get(index, ())
-            specs[index] = _Trial(module, reference, piece, index).limits(spec, ranges)
-    module.meta["interface"] = replace(interface, inputs=tuple(specs))
+            specs[index] = _Trial(exact, reference, piece, index).limits(spec, ranges)
+    return replace(interface, inputs=tuple(specs))
 
 
 class _Trial:

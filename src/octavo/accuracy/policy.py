@@ -11,7 +11,7 @@ class Budget(NamedTuple):
 
 
 FLOOR_DB = 25.0
-MARGIN_DB = 1.0
+MARGIN_DB = 0.75
 """Added to a floor, since other samples give other figures."""
 
 ENOUGH_DB = 40.0

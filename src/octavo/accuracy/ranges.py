@@ -11,11 +11,12 @@ from octavo.accuracy.survey import Survey
 from octavo.graph.ops import largest_group_norm
 from octavo.observers.base import Observer
 
-# Shares of the largest calibrated magnitude. No value that was seen is cut by more than half.
-_LIMITS = torch.logspace(0, -1, 13, base=2)
+# How far a limit may lie below the largest calibrated magnitude, in shares of the largest surveyed
+# one. What the survey missed, it cannot weigh.
+_CUTS = torch.linspace(0, 0.5, 13)
 # A piece's extreme stands for its neighbours too, which are large as well, all err the same
 # way, and matter more than the average value.
-_EXTREME_WEIGHT = 64.0
+_EXTREME_WEIGHT = 200.0
 # A bounded layer is fast only on rows whose group norms are small enough.
 _FAST_ROWS = 0.98
 _INT16_MAX = 32767
@@ -40,7 +41,7 @@ def choose_ranges(survey: Survey) -> None:
 
 def best_range(observer: Observer, seen: Sequence[Activations], least_width: float = 0) -> Range:
     low, high = extremes(list(seen))
-    limits = max(-low, high) * _LIMITS
+    limits = max(-low, high) - _CUTS * max(each.peak for each in seen)
     lows, highs = (-limits).clamp_min(low), limits.clamp_max(high)
     widths = 2 * limits if observer.symmetric else highs - lows
     steps = widths / (observer.quant_max - observer.quant_min)

@@ -7,19 +7,20 @@ from torch.fx import GraphModule
 from octavo.accuracy.costs import BOUNDED, INT8, layer_time, rung_of
 from octavo.accuracy.equalization import equalize
 from octavo.accuracy.guard import guard
-from octavo.accuracy.input_limits import set_input_limits
+from octavo.accuracy.input_limits import with_input_limits
 from octavo.accuracy.layer_errors import LayerErrors
 from octavo.accuracy.outputs import Outputs, scores_exposed
 from octavo.accuracy.ranges import choose_ranges
 from octavo.accuracy.running import Inputs
-from octavo.accuracy.samples import Cutter
+from octavo.accuracy.samples import ONE_LOOK, Cutter
 from octavo.accuracy.smoothing import smooth
 from octavo.accuracy.survey import Survey, take_survey
-from octavo.accuracy.tables import find_heads, quantize_tables, share_integers
+from octavo.accuracy.tables import quantize_tables, share_integers
 from octavo.accuracy.units import TableUnit, Unit, layer_units
 from octavo.graph.layers import Layer, weighted_layers
 from octavo.graph.nodes import tidy
 from octavo.graph.sharing import copy_sharing_constants
+from octavo.graph.weights import dequantize
 
 
 def refine_graph(
@@ -31,15 +32,18 @@ def refine_graph(
     quantize_tables(layers)
     _drop_idle_bounds(layers)
     cutter = Cutter(module, batches)
-    fitting, checking = cutter.share_out(batches)
+    shares = cutter.share_out(batches)
     with scores_exposed(module):
-        outputs = Outputs(module, checking)
+        exact, outputs = copy_sharing_constants(module), Outputs(module, shares.checking)
         quantized = [layer for layer in layers if layer.precision != "float"]
-        survey = take_survey(module, quantized, fitting, outputs)
+        survey = take_survey(module, quantized, shares, outputs)
         reference = guard(module, _fit(module, survey), outputs, min_sqnr_db)
-        _record_own_errors(module, reference, outputs.pieces[:1])
+        samples = cutter.cut(outputs.pieces, 1)
+        _record_own_errors(module, LayerErrors(exact, reference), cutter.within(ONE_LOOK, samples))
         if not all(site.fixed or site.is_dynamic for site in survey.sites):
-            set_input_limits(module, reference, batches, cutter.cut(outputs.pieces[:1], 1)[0])
+            module.meta["interface"] = with_input_limits(exact, reference, batches, samples[0])
+    for layer in layers:
+        _adopt_rounded_weight(layer)
     tidy(module)
     return module
 
@@ -53,20 +57,26 @@ def _drop_idle_bounds(layers: list[Layer]) -> None:
 
 
 def _fit(module: GraphModule, survey: Survey) -> list[Unit]:
-    heads = find_heads(survey)
     equalize(module, survey)
     smooth(module, survey)
     choose_ranges(survey)
     units: list[Unit] = [*layer_units(survey)]
     noise = sum(next(iter(unit.noises.values())) for unit in units)
-    for table, head in heads.items():
-        share_integers(module, table, head, noise)
+    for table in survey.tables:
+        share_integers(module, table, noise)
     tidy(module)
     return [*units, *map(TableUnit, survey.tables)]
 
 
-def _record_own_errors(module: GraphModule, reference: GraphModule, pieces: list[Inputs]) -> None:
-    errors = LayerErrors(module, reference)
+def _adopt_rounded_weight(layer: Layer) -> None:
+    """Its bias now suits the rounded weight, so the graph must compute with that in float too."""
+    if pinned := layer.choice.pinned_weight:
+        choice = layer.choice
+        layer.set_weight(dequantize(*pinned))
+        layer.choice = choice
+
+
+def _record_own_errors(module: GraphModule, errors: LayerErrors, pieces: list[Inputs]) -> None:
     errors.add(pieces)
     own = {error.node.name: error.own for error in errors.layers}
     for layer in weighted_layers(module):

@@ -17,12 +17,17 @@ from octavo.graph.weights import dequantize, within_bounds
 _BLOCK = 512
 _RUN = 32
 _CHANNELS_AT_ONCE = 8192
+_MOST_CHECKED_ROWS = 160
 _LEAST_DAMPING = 0.02
-_DAMPING = 0.3
+_DAMPING = 0.5
+_LEAST_SIZE = 0.2
 # Compensation moves integers further than rounding does, so a bounded scale needs room. A channel
 # that still breaks a bound gets more, and is rounded again.
-_ROOM = (1.015, 1.06)
+_ROOM = (1.01, 1.05)
 _FEW_FAILURES = 0.01
+_BUSIEST = 4
+_STRETCHES = torch.linspace(1, 1.08, 24)
+_COMPENSATED_SHARE = 0.5
 
 
 def round_weight(product: Product) -> float:
@@ -33,6 +38,7 @@ def round_weight(product: Product) -> float:
     layer = product.layer
     nearest, rows = layer.quantized_weight(), product.centred_rows()
     fitting, checking = rows[:, : product.fitted], rows[:, product.fitted :]
+    checking = checking[:, :: 1 + checking.shape[1] // _MOST_CHECKED_ROWS].contiguous()
     if layer.fixed or not checking.numel() or not _is_symmetric(nearest):
         return weight_noise(product, dequantize(*nearest), product.rows if layer.fixed else rows)
     integers, scales = _compensated(product, nearest, fitting)
@@ -61,22 +67,41 @@ def _compensated(product: Product, nearest: QuantizedWeight, rows: Tensor) -> tu
     layer, limits = product.layer, (nearest.params.quant_min, nearest.params.quant_max)
     matrices, scales = product.as_matrices(layer.weight), torch.tensor(nearest.params.scale)
     rounder = _Rounder(rows, product.taps)
+
+    def fitted(room: float) -> Tensor:
+        if product.groups > 1:
+            return scales * room
+        return scales * room * _lucky_stretch(matrices[0], scales * room, rows[0])
+
     if layer.bounds is None:
-        integers = rounder.round(matrices / product.per_output(scales), *limits)
+        integers = rounder.round(matrices / product.per_output(scales := fitted(1)), *limits)
         return product.as_weight(integers), scales
     integers, pending = nearest.integers.clone(), torch.ones(len(scales), dtype=torch.bool)
     for room in _ROOM:
-        chosen = pending.view(product.groups, -1).any(0)
-        steps = matrices[:, chosen] / product.per_output(scales * room)[:, chosen]
+        chosen, wider = pending.view(product.groups, -1).any(0), fitted(room)
+        steps = matrices[:, chosen] / product.per_output(wider)[:, chosen]
         trial = rounder.round(steps, *limits).reshape(-1, *integers.shape[1:])
         channels = chosen.repeat(product.groups).nonzero().flatten()
         passed = within_bounds(trial, layer.bounds) & pending[channels]
-        integers[channels[passed]] = trial[passed]
-        scales[channels[passed]] *= room
-        pending[channels[passed]] = False
+        done = channels[passed]
+        integers[done], scales[done], pending[done] = trial[passed], wider[done], False
         if pending.float().mean() <= _FEW_FAILURES:
             break
     return integers, scales
+
+
+def _lucky_stretch(matrix: Tensor, scales: Tensor, rows: Tensor) -> Tensor:
+    """For each channel, a slightly larger scale at which its busiest columns round well.
+
+    A few inputs can be so large that no other column makes up for the error in their weights.
+    """
+    squares = rows.square().mean(0)
+    largest, busiest = squares.topk(min(_BUSIEST, len(squares)))
+    rest = (squares.sum() - largest.sum()) / 12 * _COMPENSATED_SHARE
+    steps = matrix[:, None, busiest] / (scales[:, None] * _STRETCHES)[..., None]
+    errors, moments = steps - steps.round(), rows[:, busiest].T @ rows[:, busiest] / len(rows)
+    costs = ((errors @ moments * errors).sum(2) + rest) * _STRETCHES.square()
+    return _STRETCHES[costs.argmin(1)]
 
 
 class _Rounder:
@@ -87,11 +112,14 @@ class _Rounder:
         blocks = -(-self.depth // max(taps, min(_BLOCK, max(_RUN, count))))
         self.width = taps * -(-self.depth // (taps * blocks))
         columns = self._in_blocks(rows)
-        sizes, self.order = torch.linalg.vector_norm(columns, dim=2).sort(stable=True)
+        moments = columns.mT @ columns
+        sizes, self.order = moments.diagonal(dim1=1, dim2=2).sqrt().sort(stable=True)
+        # Large moves of a nearly constant column's weight would only magnify its input's error.
+        typical = torch.maximum(sizes[:, self.width // 2, None], sizes.mean(1, keepdim=True) / 2)
+        sizes = torch.hypot(sizes, _LEAST_SIZE * typical).clamp_min(1e-30)
         self._blocks = torch.arange(len(columns))[:, None]
-        sizes = sizes.clamp_min(1e-4 * sizes[:, -1:] + 1e-30)
-        columns = columns[self._blocks, self.order].div_(sizes[..., None])
-        correlations = columns @ columns.mT
+        moments = moments[self._blocks, self.order].take_along_dim(self.order[:, None], 2)
+        correlations = moments.div_(sizes[:, None]).div_(sizes[..., None])
         # Few rows show correlations that are not there.
         damping = _LEAST_DAMPING + _DAMPING * self.width / count
         correlations.diagonal(dim1=1, dim2=2).fill_(1 + damping)
@@ -104,7 +132,7 @@ class _Rounder:
         return torch.cat([self._round_part(part, low, high) for part in parts], 1)
 
     def _round_part(self, steps: Tensor, low: int, high: int) -> Tensor:
-        exact = self._in_blocks(steps)[self._blocks, self.order]
+        exact = self._in_blocks(steps).mT.contiguous()[self._blocks, self.order]
         errors = torch.zeros_like(exact)
         for stop in range(self.width, 0, -_RUN):
             run = slice(max(0, stop - _RUN), stop)
@@ -120,6 +148,7 @@ class _Rounder:
         return integers.view(self.groups, -1, steps.shape[1])[:, : self.depth].mT
 
     def _in_blocks(self, matrices: Tensor) -> Tensor:
-        """[groups, rows, depth] as [groups * blocks, width, rows]."""
-        padded = F.pad(matrices, (0, -self.depth % self.width))
-        return padded.mT.reshape(-1, self.width, matrices.shape[1])
+        """[groups, rows, depth] as [groups * blocks, rows, width]."""
+        if missing := -self.depth % self.width:
+            matrices = F.pad(matrices, (0, missing))
+        return matrices.unflatten(2, (-1, self.width)).transpose(1, 2).flatten(0, 1)

@@ -17,6 +17,13 @@ def run(module: GraphModule, inputs: Inputs, visit: Visitor | None = None) -> li
     return list(_Visiting(module, visit).run(*inputs))
 
 
+def run_as_far_as(last: Node, module: GraphModule, inputs: Inputs, visit: Visitor) -> None:
+    skipped: dict[Node, Any] = {}
+    while (last := last.next).op != "root":
+        skipped[last] = None
+    _Visiting(module, visit).run(*inputs, initial_env=skipped)
+
+
 class _Visiting(Interpreter):
     def __init__(self, module: GraphModule, visit: Visitor | None) -> None:
         super().__init__(module)

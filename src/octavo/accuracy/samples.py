@@ -17,7 +17,7 @@ from octavo.graph.nodes import is_float, is_layout, is_observer
 from octavo.program.dims import Shape, symbol_name
 from octavo.program.input_sizes import read_sizes
 
-_PIECE_BYTES = 320 * 2**20
+_PIECE_BYTES = 256 * 2**20
 _PIECES_WANTED = 24
 
 
@@ -29,8 +29,18 @@ class Allowance(NamedTuple):
     pieces: int
 
 
-_FITTING = Allowance(samples=24, multiply_adds=1e11, pieces=96)
-_CHECKING = Allowance(samples=16, multiply_adds=5e10, pieces=32)
+_FITTING = Allowance(samples=16, multiply_adds=6e10, pieces=96)
+_RANGING = Allowance(samples=32, multiply_adds=1e11, pieces=96)
+_CHECKING = Allowance(samples=12, multiply_adds=4e10, pieces=32)
+ONE_LOOK = Allowance(samples=1, multiply_adds=2e9, pieces=8)
+
+
+class Shares(NamedTuple):
+    """`ranging` only helps to fit ranges. `checking` is set aside, unless there is one sample."""
+
+    fitting: list[Inputs]
+    ranging: list[Inputs]
+    checking: list[Inputs]
 
 
 def set_aside(count: int) -> int:
@@ -55,14 +65,16 @@ class Cutter:
         symbols = filter(None, dict.fromkeys(first_axes))
         self.symbol = next((each for each in symbols if self._separates(each, batches)), None)
 
-    def share_out(self, batches: Sequence[Inputs]) -> tuple[list[Inputs], list[Inputs]]:
-        """Pieces to fit on, and pieces to check on. They differ unless there is one sample."""
+    def share_out(self, batches: Sequence[Inputs]) -> Shares:
         size = -(-sum(map(self._samples, batches)) // _PIECES_WANTED)
         if len(batches) == 1:
             batches = self.cut(batches, size)
         cut = len(batches) - set_aside(len(batches))
         fitting, checking = self.cut(batches[:cut], size), self.cut(batches[cut:], size)
-        return self._within(_FITTING, fitting), self._within(_CHECKING, checking or fitting)
+        chosen = self.within(_FITTING, fitting)
+        taken = set(map(id, chosen))
+        others = self.within(_RANGING, [piece for piece in fitting if id(piece) not in taken])
+        return Shares(chosen, others, self.within(_CHECKING, checking or fitting))
 
     def cut(self, batches: Sequence[Inputs], most_samples: int | None = None) -> list[Inputs]:
         return [piece for batch in batches for piece in self._pieces(batch, most_samples)]
@@ -77,7 +89,7 @@ class Cutter:
         for start in range(0, count, size):
             yield self._narrow(batch, self.symbol, start, min(size, count - start))
 
-    def _within(self, allowance: Allowance, pieces: list[Inputs]) -> list[Inputs]:
+    def within(self, allowance: Allowance, pieces: list[Inputs]) -> list[Inputs]:
         """At even steps, since neighbours in a data set tend to be alike."""
         work = max(1, self._work_per_value * sum(map(_values, pieces)))
         samples = max(1, sum(map(self._samples, pieces)))

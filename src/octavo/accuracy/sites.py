@@ -31,6 +31,10 @@ class Activations:
     count: int
     excess: tuple[float, float] = (0.0, 0.0)
 
+    @property
+    def peak(self) -> float:
+        return float(torch.maximum(-self.lows.min(), self.highs.max()))
+
     def noise(self, errors: Tensor) -> float:
         return float(self.weights @ errors.square() @ self.sensitivity)
 

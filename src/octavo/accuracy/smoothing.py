@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from octavo.accuracy.balance import activation_term, solve, weight_terms
+from octavo.accuracy.balance import activation_term, solve, table_terms, weight_terms
 from octavo.accuracy.ranges import site_noise
 from octavo.accuracy.sites import Site, channel_axis
 from octavo.accuracy.survey import Survey
@@ -16,6 +16,8 @@ from octavo.graph import nodes
 from octavo.graph.nodes import aten
 
 _LEAST_GAIN = 1.1
+# The extremes of a sample differ from channel to channel by chance too.
+_LEAST_STATIC_GAIN = 1.3
 # The noise that added nodes must save: more if they part a static layer from its quantize step,
 # and more again if a pool or a cat before them then runs in float.
 _WORTH_NODES = 3e-7
@@ -59,12 +61,14 @@ def _best_change(
         mean = seen.weights @ seen.rows
         if site_noise(site, centred := seen.rescaled(ones, mean)) < rounding:
             seen, shift = centred, mean
-    weights, channels = weight_terms(products, seen), torch.arange(len(ones))
+    weights = weight_terms(products, seen) + table_terms(products, survey.tables)
+    channels = torch.arange(len(ones))
     terms = [(term, channels) for term in (activation_term(site, seen), *weights)]
     scale = solve(terms, free=ones.bool())
     before = rounding + sum(term.noise(ones) for term in weights)
     after = site_noise(site, seen.rescaled(scale)) + sum(term.noise(scale) for term in weights)
-    helps = after * _LEAST_GAIN < before and before - after > _least_saving(module, site)
+    least_gain = _LEAST_GAIN if site.is_dynamic else _LEAST_STATIC_GAIN
+    helps = after * least_gain < before and before - after > _least_saving(module, site)
     return (scale, shift) if helps else None
 
 

@@ -16,7 +16,8 @@ from torch.fx import GraphModule, Node
 
 from octavo.accuracy.outputs import Outputs
 from octavo.accuracy.products import Product
-from octavo.accuracy.running import Inputs, run
+from octavo.accuracy.running import Inputs, run, run_as_far_as
+from octavo.accuracy.samples import Shares
 from octavo.accuracy.sites import Activations, Site, channel_axis, extremes, find_sites
 from octavo.graph.layers import Layer
 from octavo.graph.nodes import aten
@@ -26,20 +27,23 @@ _ACTIVATION_ROWS = 768
 _GRADIENT_ROWS = 2048
 _SAMPLE_BYTES = 256 * 2**20
 _CHECKED_SHARE = 6
+_PIECES_TO_EXTRAPOLATE = 4
 # Where no gradient arrives, as before a rounding, a tensor's own SQNR counts with this weight.
 _BLIND_WEIGHT = 0.01
 
 
 @dataclass(eq=False)
 class Table:
-    """An embedding. Errors `e` in it stand for the noise `rows @ e^2 @ columns`, unnormalized."""
+    """An embedding, with the sensitivity of each of its rows and of each of its columns."""
 
     layer: Layer
     rows: Tensor
     columns: Tensor
+    head: Product | None = None
+    """The Linear whose weight it also is."""
 
     def noise(self, errors: Tensor, used: Tensor) -> float:
-        total = float(self.columns.sum())
+        total = float(self.rows.sum())
         return float(self.rows[used] @ errors.square() @ self.columns) / total if total else 0.0
 
 
@@ -62,7 +66,7 @@ class Survey:
 
 
 def take_survey(
-    module: GraphModule, layers: list[Layer], pieces: Sequence[Inputs], outputs: Outputs
+    module: GraphModule, layers: list[Layer], shares: Shares, outputs: Outputs
 ) -> Survey:
     """`layers` are those whose weights are to be quantized."""
     tables = [layer for layer in layers if layer.node.target is aten.embedding.default]
@@ -71,10 +75,15 @@ def take_survey(
         {layer.node: Product(layer) for layer in layers if layer not in tables},
         [Table(layer, *map(torch.zeros, layer.weight.shape)) for layer in tables],
     )
-    surveyor = _Surveyor(module, survey, outputs, len(pieces))
-    for piece in pieces:
+    surveyor = _Surveyor(module, survey, outputs, len(shares.fitting))
+    for piece in shares.fitting:
         surveyor.add(piece)
+    for piece in shares.ranging:
+        surveyor.add_extremes(piece)
     surveyor.finish()
+    for table in survey.tables:
+        tied = (x for x in survey.products.values() if x.layer.weight is table.layer.weight)
+        table.head = None if table.layer.fixed else next(tied, None)
     return survey
 
 
@@ -83,6 +92,7 @@ class _Surveyor:
         self.module, self.survey, self.outputs, self.pieces = module, survey, outputs, pieces
         self.random = Generator().manual_seed(0)
         self.parts: dict[Any, list[Any]] = defaultdict(list)
+        self.extremes: dict[Site, list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
         products = survey.products.values()
         weights = sum(each.layer.weight.numel() for each in products)
         depths = sum(each.as_matrices(each.layer.weight)[:, 0].numel() for each in products)
@@ -95,7 +105,8 @@ class _Surveyor:
         for site in self.survey.sites:
             _, x, gradient = traced.pop(site.node)
             if x.numel():
-                self.parts[site].append(self._sample_site(site, x, gradient))
+                x = self._note_extremes(site, x)
+                self.parts[site].append(self._sample_site(x, site.as_channels(gradient)))
         for node, product in self.survey.products.items():
             args, y, gradient = traced.pop(node)
             if y.numel():
@@ -106,22 +117,35 @@ class _Surveyor:
             table.rows.index_add_(0, args[1].flatten().long(), squares.sum(1))
             table.columns += squares.sum(0)
 
+    def add_extremes(self, piece: Inputs) -> None:
+        """Static ranges need more samples than the rest, and a forward pass is enough for them."""
+        static = {site.node: site for site in self.survey.sites if not site.is_dynamic}
+
+        def watch(node: Node, _: Any, value: Any) -> Any:
+            if node in static and value.numel():
+                self._note_extremes(static[node], value)
+            return value
+
+        if static:
+            run_as_far_as(list(static)[-1], self.module, piece, watch)
+
     def finish(self) -> None:
         """Sites and layers that no value reached are left out."""
         survey = self.survey
         survey.sites = [site for site in survey.sites if site in self.parts]
         survey.products = {node: x for node, x in survey.products.items() if x in self.parts}
         for site in survey.sites:
-            rows, weights, sensitivity, lows, highs, counts = zip(
-                *self.parts.pop(site), strict=True
+            rows, weights, sensitivity = zip(*self.parts.pop(site), strict=True)
+            lows, highs, counts = zip(*self.extremes.pop(site), strict=True)
+            shares = torch.cat(
+                [x * _tempered(total.sum()) for x, total in zip(weights, sensitivity, strict=True)]
             )
-            shares = torch.cat(weights)
             site.seen = Activations(
                 torch.cat(rows),
                 (shares / shares.sum()).nan_to_num(),
-                torch.stack(sensitivity).mean(0),
-                torch.stack(lows),
-                torch.stack(highs),
+                _mean_of_pieces(sensitivity),
+                -_with_next_record(-torch.stack(lows)),
+                _with_next_record(torch.stack(highs)),
                 sum(counts),
             )
         for observer, sites in survey.by_observer().items():
@@ -129,7 +153,7 @@ class _Surveyor:
         for product in survey.products.values():
             rows, ones, sensitivity = zip(*self.parts.pop(product), strict=True)
             product.rows, product.ones = torch.cat(rows, 1), torch.cat(ones, 1)
-            product.sensitivity = torch.stack(sensitivity).mean(0)
+            product.sensitivity = _mean_of_pieces(sensitivity)
             fitted = len(rows) - math.ceil((len(rows) - 1) / _CHECKED_SHARE)
             product.fitted = fitted * rows[0].shape[1]
 
@@ -170,12 +194,18 @@ class _Surveyor:
         scale = math.sqrt(_BLIND_WEIGHT) / size if size > 1e-15 else 0.0
         return torch.randn(value.shape, generator=self.random) * scale
 
-    def _sample_site(self, site: Site, x: Tensor, gradient: Tensor) -> tuple[Any, ...]:
+    def _note_extremes(self, site: Site, x: Tensor) -> Tensor:
+        """Returns `x` by channels. Infinities count as 0, as they do for an observer."""
+        channels = site.as_channels(x)
+        lows, highs = channels.amin((0, 2)), channels.amax((0, 2))
+        if not (lows.isfinite().all() and highs.isfinite().all()):
+            return self._note_extremes(site, _finite(x))
+        self.extremes[site].append((lows, highs, x.numel() // len(lows)))
+        return channels
+
+    def _sample_site(self, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Rows are drawn by their sensitivity, and the large ones more often still."""
-        x, squares = site.as_channels(x), site.as_channels(gradient).square()
-        lows, highs = x.amin((0, 2)), x.amax((0, 2))
-        if not math.isfinite(highs.max() - lows.min()):
-            return self._sample_site(site, _finite(x).view_as(gradient), gradient)
+        squares = gradient.square()
         by_row = squares.sum(1).double()
         importance = _shares(by_row) + _shares(by_row * x.square().sum(1))
         chances = (importance * self.activation_rows / 2).clamp(max=1)
@@ -186,7 +216,7 @@ class _Surveyor:
         drawn = marks.floor().diff(prepend=marks.new_zeros(1)).view_as(chances) > 0
         before, after = drawn.nonzero(as_tuple=True)
         weights = (by_row / chances)[drawn].float()
-        return x[before, :, after], weights, squares.sum((0, 2)), lows, highs, by_row.numel()
+        return x[before, :, after], weights, squares.sum((0, 2))
 
     def _sample_product(self, product: Product, x: Tensor, gradient: Tensor) -> tuple[Any, ...]:
         axis = channel_axis(product.layer.node)
@@ -207,6 +237,27 @@ class _Surveyor:
         sizes = sensitivity[:, picks].sqrt().clamp_min(1e-30)
         rows = _finite(product.weight_gradient(x.detach(), gradient) / sizes[..., None])
         return rows, summed(gradient) / sizes, sensitivity
+
+
+def _mean_of_pieces(sensitivities: Sequence[Tensor]) -> Tensor:
+    """It has the mean's total, but one sample near a decision does not set its shape alone."""
+    shape = torch.stack([x * _tempered(x.sum()) for x in sensitivities]).sum(0)
+    return (shape / shape.sum()).nan_to_num() * torch.stack(sensitivities).mean(0).sum()
+
+
+def _tempered(total: Tensor) -> Tensor:
+    return total.clamp_min(1e-30).rsqrt()
+
+
+def _with_next_record(highs: Tensor) -> Tensor:
+    """New data will beat each channel's record, by about as much as that beat the one before."""
+    if len(highs) < _PIECES_TO_EXTRAPOLATE:
+        return highs
+    first, second = highs.topk(2, 0).values
+    records = 2 * first - second
+    if (first == first.max()).sum() > 1:  # Several channels meet the same ceiling, as at a ReLU6.
+        records = records.clamp_max(first.max())
+    return torch.cat([highs, records[None]])
 
 
 def _note_excess(observer: Observer, sites: list[Site]) -> None:

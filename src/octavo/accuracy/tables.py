@@ -3,8 +3,8 @@
 import torch
 from torch.fx import GraphModule
 
-from octavo.accuracy.products import Product, rescaling_of
-from octavo.accuracy.survey import Survey, Table
+from octavo.accuracy.products import Rescaling, rescaling_of
+from octavo.accuracy.survey import Table
 from octavo.graph import nodes
 from octavo.graph.layers import Layer
 from octavo.graph.nodes import aten
@@ -12,8 +12,9 @@ from octavo.graph.weights import dequantize
 
 _SMALL_SHARE = 0.002
 _SMALLER = "its table takes a quarter of the space that way."
-# Sharing a head's integers may add this much noise, against all else's.
-_WORTH_SHARING = 0.25
+# Sharing a head's integers may add this much noise, as a share of all else's or by itself.
+_WORTH_SHARING = 1.0
+_HARMLESS = 3e-4
 
 
 def quantize_tables(layers: list[Layer]) -> None:
@@ -28,16 +29,6 @@ def quantize_tables(layers: list[Layer]) -> None:
                 layer.set_precision("float", "its table is too small for int8 to save much space.")
 
 
-def find_heads(survey: Survey) -> dict[Table, Product]:
-    """The Linear whose weight each table also is. Ask before any weight is rescaled."""
-    return {
-        table: product
-        for table in survey.tables
-        for product in survey.products.values()
-        if product.layer.weight is table.layer.weight and not table.layer.fixed
-    }
-
-
 def table_noise(table: Table) -> float:
     layer, used = table.layer, table.rows > 0
     if layer.precision == "float":
@@ -46,24 +37,25 @@ def table_noise(table: Table) -> float:
     return table.noise(errors, used)
 
 
-def share_integers(module: GraphModule, table: Table, head: Product, other_noise: float) -> bool:
+def share_integers(module: GraphModule, table: Table, other_noise: float) -> None:
     """Let the table use the head's integers if they serve, so that they are stored once.
 
     The head's columns were scaled to suit its input, which a product after the lookup undoes.
     """
+    if (head := table.head) is None:
+        return
     layer, pinned = table.layer, head.layer.choice.pinned_weight
     scaling, used = rescaling_of(head.layer.node), table.rows > 0
     if pinned is None or layer.precision == "float" or (scaling.output_scale != 1).any():
-        return False
+        return
     gains = (1 / scaling.input_scale).expand_as(table.columns)
     noise = table.noise(dequantize(*pinned)[used] * gains - layer.weight[used], used)
-    if noise - table_noise(table) > _WORTH_SHARING * other_noise:
-        return False
+    if noise - table_noise(table) > max(_WORTH_SHARING * other_noise, _HARMLESS):
+        return
     layer.set_weight(head.layer.weight)
     layer.pin_weight(pinned.integers, torch.from_numpy(pinned.params.scale))
     table.columns = table.columns * gains.square()
-    table.rows = table.rows * table.columns.sum() / table.rows.sum().clamp_min(1e-30)
-    layer.node.meta["rescaling"] = type(scaling)(output_scale=gains)
+    layer.node.meta["rescaling"] = Rescaling(output_scale=gains)
     if (gains != 1).any():
         readers, site = list(layer.node.users), layer.node.next
         constant = nodes.add_constant(module, f"{layer.node.name}_gain", gains, layer.node)
@@ -71,4 +63,3 @@ def share_integers(module: GraphModule, table: Table, head: Product, other_noise
             scaled = module.graph.call_function(aten.mul.Tensor, (layer.node, constant))
         for reader in readers:
             reader.replace_input_with(layer.node, nodes.tag(scaled, layer.node, torch.float32))
-    return True
