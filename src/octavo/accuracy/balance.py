@@ -88,7 +88,9 @@ def activation_term(site: Site, seen: Activations) -> Term:
         least = _least_sizes(sizes, seen.sensitivity)
         magnitudes, weights = seen.rows.abs().clamp_min_(least), seen.weights
     else:
-        sizes = torch.maximum(-seen.lows, seen.highs).amax(0)
+        # The norm over pieces leans to the largest peak, but varies less by chance.
+        peaks = torch.maximum(-seen.lows, seen.highs).double()
+        sizes = torch.linalg.vector_norm(peaks, _POWER, dim=0).float()
         least = _least_sizes(sizes, seen.sensitivity)
         magnitudes, weights = sizes.clamp_min(least)[None], torch.ones(1)
         levels *= 1 if site.observer.symmetric or seen.lows.min() < 0 else 2

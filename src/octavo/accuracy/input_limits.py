@@ -21,7 +21,7 @@ from octavo.program.interface import Input, Interface
 
 _STILL_RIGHT_DB = 20.0
 _ALWAYS_ALLOWED = 0.5  # Of the calibrated range's width, on either side of it.
-_LOUDER = (4, 16, 256)
+_LOUDER = (4.0, 16.0, 256.0)
 # A gain, and the share of the calibrated peak below which an input is refused if that gain fails.
 _FAINTER = ((1 / 32, 1 / 24), (1 / 256, 1 / 96))
 _MASK_VALUE = -1e30

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -20,7 +21,7 @@ _MOST_BYTES = 192 * 2**20
 def scores_exposed(module: GraphModule) -> Iterator[None]:
     """Also output the floats from which an index or a decision is made, as they have an SQNR."""
     end = module.graph.output_node()
-    outputs = end.args[0]
+    outputs: Any = end.args[0]
     affected: set[Node] = set()
     scores: dict[Node, dict[Node, None]] = {}
     for node in module.graph.nodes:

@@ -104,7 +104,7 @@ class Product:
         matrices, was = self.as_matrices(self.layer.weight), rescaling_of(self.layer.node)
         if shift is not None:
             self.add_to_bias(matrices @ shift)
-            self.rows = self.rows - self.ones[..., None] * shift
+            self.rows.addcmul_(self.ones[..., None], shift, value=-1)
             was = replace(was, shift=was.shift + shift * was.input_scale)
         columns = scale.repeat_interleave(self.taps).view(self.groups, 1, -1)
         self.layer.set_weight(self.as_weight(matrices * columns))

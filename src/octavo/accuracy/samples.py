@@ -6,7 +6,7 @@ the model's count of multiply-adds, never on a clock.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -120,7 +120,7 @@ class Cutter:
             together, alone = run(self.module, pair), run(self.module, second)
         except (OctavoError, RuntimeError, IndexError):
             return False
-        outputs = self.module.graph.output_node().args[0]
+        outputs: Any = self.module.graph.output_node().args[0]
         for node, both, own in zip(outputs, together, alone, strict=True):
             part = both[_window(node.meta.get("dims", ()), symbol, 1, 1)].double().nan_to_num()
             own = own.double().nan_to_num()

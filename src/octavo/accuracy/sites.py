@@ -88,7 +88,8 @@ def find_sites(module: GraphModule, layers: list[Layer]) -> list[Site]:
         readers = [user for user in node.users if (tensor, user) in flow.reads]
         involved = [owners[user] for user in readers]
         is_written = node.meta["observes"] == "output" and tensor in flow.writes
-        if any(group.choice.fixed for group in involved + [owners.get(tensor)] * is_written):
+        writers = [owners[tensor]] if is_written else []
+        if any(group.choice.fixed for group in involved + writers):
             fixed.add(observer)
         if is_written or not all(group.choice.shares_observer for group in involved):
             own = [by_node[user] for user in readers if user in by_node]

@@ -17,7 +17,7 @@ from octavo.graph.nodes import aten
 
 _LEAST_GAIN = 1.1
 # The extremes of a sample differ from channel to channel by chance too.
-_LEAST_STATIC_GAIN = 1.3
+_LEAST_STATIC_GAIN = 1.5
 # The noise that added nodes must save: more if they part a static layer from its quantize step,
 # and more again if a pool or a cat before them then runs in float.
 _WORTH_NODES = 3e-7

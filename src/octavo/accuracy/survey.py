@@ -73,7 +73,7 @@ def take_survey(
     survey = Survey(
         find_sites(module, layers),
         {layer.node: Product(layer) for layer in layers if layer not in tables},
-        [Table(layer, *map(torch.zeros, layer.weight.shape)) for layer in tables],
+        [Table(x, torch.zeros(len(x.weight)), torch.zeros(x.weight.shape[1])) for x in tables],
     )
     surveyor = _Surveyor(module, survey, outputs, len(shares.fitting))
     for piece in shares.fitting:
@@ -87,6 +87,24 @@ def take_survey(
     return survey
 
 
+class _Rows:
+    """Collects rows along the last axis but one. Many small blocks would fragment the heap."""
+
+    def __init__(self, pieces: int, most_per_piece: int) -> None:
+        self._capacity, self._count = pieces * most_per_piece, 0
+        self._store: Tensor | None = None
+
+    def add(self, rows: Tensor) -> None:
+        if self._store is None:
+            self._store = rows.new_empty(*rows.shape[:-2], self._capacity, rows.shape[-1])
+        self._store.narrow(-2, self._count, rows.shape[-2]).copy_(rows)
+        self._count += rows.shape[-2]
+
+    def all(self) -> Tensor:
+        assert self._store is not None
+        return self._store.narrow(-2, 0, self._count)
+
+
 class _Surveyor:
     def __init__(self, module: GraphModule, survey: Survey, outputs: Outputs, pieces: int) -> None:
         self.module, self.survey, self.outputs, self.pieces = module, survey, outputs, pieces
@@ -96,9 +114,15 @@ class _Surveyor:
         products = survey.products.values()
         weights = sum(each.layer.weight.numel() for each in products)
         depths = sum(each.as_matrices(each.layer.weight)[:, 0].numel() for each in products)
-        affordable = (_SAMPLE_BYTES + 2 * weights) / (4 * max(1, depths))
+        affordable = (_SAMPLE_BYTES + weights) / (4 * max(1, depths))
         self.gradient_rows = math.ceil(min(_GRADIENT_ROWS, affordable) / pieces)
         self.activation_rows = math.ceil(min(_ACTIVATION_ROWS, affordable / 2) / pieces)
+        self.rows: dict[Any, _Rows] = {
+            x: _Rows(pieces, self.activation_rows + 1) for x in survey.sites
+        }
+        for each in products:
+            channels = each.as_matrices(each.layer.weight).shape[1]
+            self.rows[each] = _Rows(pieces, min(channels, self.gradient_rows))
 
     def add(self, piece: Inputs) -> None:
         traced = self._gradients(piece)
@@ -106,11 +130,11 @@ class _Surveyor:
             _, x, gradient = traced.pop(site.node)
             if x.numel():
                 x = self._note_extremes(site, x)
-                self.parts[site].append(self._sample_site(x, site.as_channels(gradient)))
+                self._keep(site, *self._sample_site(x, site.as_channels(gradient)))
         for node, product in self.survey.products.items():
             args, y, gradient = traced.pop(node)
             if y.numel():
-                self.parts[product].append(self._sample_product(product, args[0], gradient))
+                self._keep(product, *self._sample_product(product, args[0], gradient))
         for table in self.survey.tables:
             args, _, gradient = traced.pop(table.layer.node)
             squares = gradient.square().reshape(-1, len(table.columns)) / self.pieces
@@ -135,13 +159,13 @@ class _Surveyor:
         survey.sites = [site for site in survey.sites if site in self.parts]
         survey.products = {node: x for node, x in survey.products.items() if x in self.parts}
         for site in survey.sites:
-            rows, weights, sensitivity = zip(*self.parts.pop(site), strict=True)
+            weights, sensitivity = zip(*self.parts.pop(site), strict=True)
             lows, highs, counts = zip(*self.extremes.pop(site), strict=True)
             shares = torch.cat(
                 [x * _tempered(total.sum()) for x, total in zip(weights, sensitivity, strict=True)]
             )
             site.seen = Activations(
-                torch.cat(rows),
+                self.rows.pop(site).all(),
                 (shares / shares.sum()).nan_to_num(),
                 _mean_of_pieces(sensitivity),
                 -_with_next_record(-torch.stack(lows)),
@@ -151,11 +175,15 @@ class _Surveyor:
         for observer, sites in survey.by_observer().items():
             _note_excess(observer, sites)
         for product in survey.products.values():
-            rows, ones, sensitivity = zip(*self.parts.pop(product), strict=True)
-            product.rows, product.ones = torch.cat(rows, 1), torch.cat(ones, 1)
+            ones, sensitivity = zip(*self.parts.pop(product), strict=True)
+            product.rows, product.ones = self.rows.pop(product).all(), torch.cat(ones, 1)
             product.sensitivity = _mean_of_pieces(sensitivity)
-            fitted = len(rows) - math.ceil((len(rows) - 1) / _CHECKED_SHARE)
-            product.fitted = fitted * rows[0].shape[1]
+            fitted = len(ones) - math.ceil((len(ones) - 1) / _CHECKED_SHARE)
+            product.fitted = fitted * ones[0].shape[1]
+
+    def _keep(self, owner: Site | Product, rows: Tensor, *others: Tensor) -> None:
+        self.rows[owner].add(rows)
+        self.parts[owner].append(others)
 
     def _gradients(self, piece: Inputs) -> dict[Node, tuple[Any, Tensor, Tensor]]:
         """The arguments, the value and the gradient of each site and layer."""
@@ -242,7 +270,7 @@ class _Surveyor:
 def _mean_of_pieces(sensitivities: Sequence[Tensor]) -> Tensor:
     """It has the mean's total, but one sample near a decision does not set its shape alone."""
     shape = torch.stack([x * _tempered(x.sum()) for x in sensitivities]).sum(0)
-    return (shape / shape.sum()).nan_to_num() * torch.stack(sensitivities).mean(0).sum()
+    return (shape / shape.sum()).nan_to_num() * torch.stack([*sensitivities]).mean(0).sum()
 
 
 def _tempered(total: Tensor) -> Tensor:

@@ -123,14 +123,16 @@ class TableUnit:
 def layer_units(survey: Survey) -> list[LayerUnit]:
     """A site that is no layer's input goes with the layer that adds it, or that wrote it."""
     members = [(survey.readers(site), [site]) for site in survey.sites if site.layers]
-    homes = {product.layer.node: sites for products, sites in members for product in products}
-    members += [
-        ([x], homes.setdefault(node, []))
-        for node, x in survey.products.items()
-        if node not in homes
-    ]
-    homes |= {x.layer.output: homes[node] for node, x in survey.products.items()}
-    members.append(([], orphans := []))
+    read = {layer.node for site in survey.sites for layer in site.layers}
+    members += [([product], []) for node, product in survey.products.items() if node not in read]
+    homes = {
+        node: sites
+        for products, sites in members
+        for product in products
+        for node in (product.layer.node, product.layer.output)
+    }
+    orphans: list[Site] = []
+    members.append(([], orphans))
     for site in survey.sites:
         if not site.layers:
             writer = source(site.node)

@@ -1,7 +1,7 @@
 """Where a quantized model differs from the float one."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -111,7 +111,7 @@ def _row(error: LayerError) -> LayerComparison:
     return LayerComparison(meta["path"], meta["choice"].op, precision, *figures)
 
 
-def _recorded(report: Any) -> Iterable[LayerComparison]:
+def _recorded(report: Any) -> list[LayerComparison]:
     layers = Report.from_data(report).layers if report else ()
     measured = (layer for layer in layers if layer.sqnr_db is not None)
     return [LayerComparison(x.name, x.op, x.precision, x.sqnr_db) for x in measured]

@@ -131,6 +131,8 @@ def _run(
         bias = bias.astype(np.float32)
         if bias.shape != (len(weight),):
             raise OctavoError(f"bias has shape {bias.shape}, but must have ({len(weight)},).")
+        if not np.isfinite(bias).all():
+            raise OctavoError("bias holds inf or NaN, but must be finite.")
     key = settings, x.params, output, None if bias is None else bias.tobytes(), x.device
     cached = _ENGINES.get(weight)
     if cached is None or cached[0] != key:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from octavo.api.assembly import WHOLE, Assembly, Layout, own_forward, why_not
+from octavo.api.quantized import QuantizedModel
 from octavo.api.survey import agrees_with_float, weigh
 from octavo.errors import OctavoError
 from octavo.graph.capture import CapturedGraph, NotCapturable
@@ -26,6 +27,8 @@ _MOST_RECORDED = 16
 
 def cover(model: nn.Module, calls: Sequence[Call]) -> CapturedGraph | Assembly:
     """One graph if it does all that the float model does, and otherwise an assembly."""
+    if isinstance(model, QuantizedModel):
+        raise OctavoError("The model is quantized already. Give the float model that it came from.")
     try:
         graphs = _capture_variants(model, calls, WHOLE)
     except NotCapturable as error:
@@ -69,6 +72,9 @@ def _assemble(
 ) -> Assembly:
     forward = Forward.of(model)
     meta = {"forward": forward.plain_signature(), "config": getattr(model, "config", None)}
+    types = {path: type(module) for path, module in model.named_modules()}
+    for graph in (graph for graphs in variants.values() for graph in graphs):
+        graph.meta["module_types"] = types | graph.meta["module_types"]  # Those around a part too.
     layout = Layout(model, _steady_arguments(forward, calls), tuple(obstacles))
     return Assembly(layout, variants, meta)
 

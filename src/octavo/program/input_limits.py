@@ -44,7 +44,8 @@ def check_limits(spec: Input, values: np.ndarray) -> None:
 @contextmanager
 def limits_waived() -> Iterator[list[str]]:
     """Run such inputs all the same, and collect the messages: for measuring what they do."""
-    token = _waived.set(messages := [])
+    messages: list[str] = []
+    token = _waived.set(messages)
     try:
         yield messages
     finally:

@@ -21,7 +21,8 @@ def load_hub_model(name: str) -> Any:
         model, loaded = getattr(transformers, saved_as).from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
-    missing = sorted(loaded["missing_keys"])
+    # Speech models are saved without the vector that masks frames in training.
+    missing = sorted(key for key in loaded["missing_keys"] if "masked_spec_embed" not in key)
     if missing and all(key.startswith("pooler.") for key in missing):
         model.pooler = None  # Encoders are often saved without it.
     elif missing:
