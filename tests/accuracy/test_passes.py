@@ -243,6 +243,64 @@ def test_the_file_is_under_a_third_of_the_float_weights(is_tied, tmp_path):
     assert sqnr_db(model(ids), fast(ids)) > 30
 
 
+def test_a_block_that_is_called_many_times_is_smoothed_and_stored_once():
+    def forward(m, x):
+        for _ in range(4):
+            x = x + m.down(F.gelu(m.up(m.norm(x))))
+        return x
+
+    model = Model(forward, norm=nn.LayerNorm(256), up=nn.Linear(256, 512), down=nn.Linear(512, 256))
+    model.norm.weight[:3] = 100
+    model.up.weight[:, :3] /= 100
+    fast = octavo.quantize(model, batches(2, 8, 256))
+    assert fast.report.int8_fraction == 1 and fast.report.sqnr_db > 35
+    matrices = [x for x in fast.program.constants.values() if x.size == 256 * 512]
+    assert len(matrices) == 2
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: x.sin(),
+        lambda m, x: (x > 0, x.shape[0] * torch.ones(1)),
+        lambda m, x: m.linear(x[0]),
+        lambda m, x: m.linear(x) * 0,
+        lambda m, x: m.linear(x).masked_fill(x > 1, -torch.inf),
+        lambda m, x: m.linear(x * 1e-20),
+        lambda m, x: m.linear(x * 1e15),
+        lambda m, x: m.linear(x).sum(),
+        lambda m, x: m.linear(x[:, :0].sum(1, keepdim=True).expand(-1, 16)),
+    ],
+)
+def test_odd_models_go_through(forward):
+    model, data = Model(forward, linear=nn.Linear(16, 16)), batches(8, 16)
+    fast = octavo.quantize(model, data)
+    assert fast.report.sqnr_db > 25
+
+
+def test_a_back_end_with_quantized_outputs_gets_no_float_nodes():
+    dtypes = octavo.DTypeConfig(
+        input_dtype=octavo.quint8, output_dtype=octavo.quint8, weight_dtype=octavo.qint8
+    )
+    patterns = nn.Conv2d, (nn.Conv2d, nn.ReLU)
+    configs = [octavo.BackendPatternConfig(pattern=x, dtype_configs=[dtypes]) for x in patterns]
+    model, data = nn.Sequential(conv(8, 16), nn.ReLU(), conv(16, 8)), batches(4, 8, 8, 8)
+    unbalance(model[0], model[2])
+    prepared = calibrated(model, data, backend=octavo.BackendConfig(name="npu", configs=configs))
+    refined = octavo.refine(prepared, data)
+    fast = octavo.convert(refined)
+    assert fast.report.int8_fraction == 1 and fast.report.sqnr_db > 30
+    assert not added_nodes(refined)
+    assert octavo.convert(octavo.refine(prepared, data, min_sqnr_db=60)).report.sqnr_db > 60
+
+
+def test_refining_twice_does_no_harm():
+    model, data = nn.Sequential(conv(8, 16), nn.ReLU(), conv(16, 8)), batches(4, 8, 8, 8)
+    unbalance(model[0], model[2])
+    twice = octavo.refine(octavo.refine(calibrated(model, data), data), data)
+    assert octavo.compare(model, octavo.convert(twice), data).layers[0].sqnr_db > 30
+
+
 def test_a_table_that_int8_would_ruin_stays_in_float():
     model = Model(lambda m, ids: m.linear(m.table(ids)[..., 1:]), table=nn.Embedding(500, 33))
     model.linear = nn.Linear(32, 32)

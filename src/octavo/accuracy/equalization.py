@@ -16,7 +16,9 @@ _LEAST_GAIN = 1.05
 
 
 def equalize(module: GraphModule, survey: Survey) -> None:
-    products = {node: each for node, each in survey.products.items() if not each.layer.fixed}
+    products = {
+        node: x for node, x in survey.products.items() if not x.layer.fixed and x.shared is None
+    }
     channels = ChannelMap(module, products)
     _lock_fixed_ranges(module, survey, channels)
     scale = torch.ones(len(channels.locked))

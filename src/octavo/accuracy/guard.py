@@ -180,7 +180,8 @@ def _judge(
 
 def _still_agrees(difference: Difference) -> bool:
     agrees = (difference.agreement or 0) >= policy.LEAST_AGREEMENT
-    return agrees and difference.sqnr_db >= policy.CLASSIFIER_FLOOR_DB
+    is_classifier = difference.confidence >= policy.LEAST_CONFIDENCE
+    return agrees and is_classifier and difference.sqnr_db >= policy.CLASSIFIER_FLOOR_DB
 
 
 def _below_floor(verdict: _Verdict) -> str:

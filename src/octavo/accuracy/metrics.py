@@ -44,6 +44,7 @@ class Difference:
     rows: int = 0
     agreeing: int = 0
     total_divergence: float = 0.0
+    total_confidence: float = 0.0
 
     def add(self, expected: Tensor, actual: Tensor) -> None:
         """Values that are not finite in the float model are left out."""
@@ -77,8 +78,14 @@ class Difference:
         """The mean over rows, in nats."""
         return max(0.0, self.total_divergence) / max(1, self.rows)
 
+    @property
+    def confidence(self) -> float:
+        """The mean probability of the float model's top class."""
+        return self.total_confidence / max(1, self.rows)
+
     def _add_classes(self, expected: Tensor, actual: Tensor) -> None:
         self.rows += len(expected)
         self.agreeing += int((expected.argmax(1) == actual.argmax(1)).sum())
         wanted, given = expected.log_softmax(1), actual.log_softmax(1)
+        self.total_confidence += float(wanted.amax(1).exp().nansum())
         self.total_divergence += float((wanted.exp() * (wanted - given)).nansum())

@@ -27,4 +27,6 @@ MODERATE = Budget(time=0.3, multiply_adds=0.145)
 """The most that is spent on divergence, or on the floor of a large classifier that agrees."""
 LARGE_WEIGHTS = 10**6
 LEAST_AGREEMENT = 0.9
+LEAST_CONFIDENCE = 0.3
+"""Embeddings can look like logits, but their top class stands out less than this."""
 CLASSIFIER_FLOOR_DB = 18.0

@@ -1,5 +1,6 @@
 """A Linear or a convolution as a batch of matrix products, with what the survey saw of it."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -8,6 +9,10 @@ from torch.fx import Node
 
 from octavo.graph.layers import Layer
 from octavo.graph.nodes import argument, aten
+
+# A weight that several calls read is fitted to each apart, unless the copies would pass both.
+_MOST_COPIED_WEIGHTS = 100_000
+_MOST_COPIED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,12 @@ class Product:
     outputs sum them, so errors that add up across an image or a sentence count in full. An error
     `e` in a channel's weights stands for the noise `sensitivity * mean((rows @ e)^2)`. The rows
     from `fitted` on come from other pieces, and serve to check a fit.
+
+    Calls with the same `shared` number must keep equal weights, which are then stored once.
     """
 
     layer: Layer
+    shared: int | None = None
     rows: Tensor = field(init=False)
     ones: Tensor = field(init=False)
     sensitivity: Tensor = field(init=False)
@@ -119,3 +127,17 @@ class Product:
             layer.set_bias(layer.bias / scale)
         self.sensitivity = self.sensitivity * rows[..., 0].square()
         layer.node.meta["rescaling"] = replace(was, output_scale=was.output_scale * scale)
+
+
+def mark_shared_weights(products: list[Product]) -> None:
+    alike = defaultdict(list)
+    for product in products:
+        weight = product.layer.weight
+        sample = weight.flatten()[:: 1 + weight.numel() // 64]
+        alike[weight.shape, *sample.tolist()].append(product)
+    sizes = [(calls[0].layer.weight.numel(), len(calls)) for calls in alike.values()]
+    copied = sum(size * (calls - 1) for size, calls in sizes)
+    if copied > max(_MOST_COPIED_WEIGHTS, _MOST_COPIED_SHARE * sum(size for size, _ in sizes)):
+        for number, calls in enumerate(alike.values()):
+            for product in calls:
+                product.shared = number if len(calls) > 1 else None

@@ -39,7 +39,12 @@ def round_weight(product: Product) -> float:
     nearest, rows = layer.quantized_weight(), product.centred_rows()
     fitting, checking = rows[:, : product.fitted], rows[:, product.fitted :]
     checking = checking[:, :: 1 + checking.shape[1] // _MOST_CHECKED_ROWS].contiguous()
-    if layer.fixed or not checking.numel() or not _is_symmetric(nearest):
+    if (
+        layer.fixed
+        or product.shared is not None
+        or not checking.numel()
+        or not _is_symmetric(nearest)
+    ):
         return weight_noise(product, dequantize(*nearest), product.rows if layer.fixed else rows)
     integers, scales = _compensated(product, nearest, fitting)
     plain = weight_noise(product, dequantize(*nearest), checking)

@@ -4,6 +4,8 @@ The change is folded into a LayerNorm that only these layers read. Elsewhere it 
 pointwise nodes, which the engines fuse into the quantize step.
 """
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
@@ -25,17 +27,49 @@ _WORTH_STATIC_NODES = 1e-5
 _WORTH_FLOAT_OPS = 1e-4
 
 
+class _Change:
+    """A site with its shift, and the terms by which its scales are judged."""
+
+    def __init__(self, survey: Survey, site: Site) -> None:
+        self.site, self.seen, self.products = site, site.seen, survey.readers(site)
+        self.shift: Tensor | None = None
+        ones, rounding = torch.ones_like(site.seen.sensitivity), site_noise(site, site.seen)
+        # A convolution pads with zeros, which a shift would make wrong.
+        if all(x.layer.node.target is aten.linear.default and x.takes_bias for x in self.products):
+            mean = site.seen.weights @ site.seen.rows
+            if site_noise(site, centred := site.seen.rescaled(ones, mean)) < rounding:
+                self.seen, self.shift = centred, mean
+        self.weights = weight_terms(self.products, self.seen)
+        self.weights += table_terms(self.products, survey.tables)
+        self.terms = [activation_term(site, self.seen), *self.weights]
+        self.noise_before = rounding + sum(term.noise(ones) for term in self.weights)
+
+    def noise_after(self, scale: Tensor) -> float:
+        rounding = site_noise(self.site, self.seen.rescaled(scale))
+        return rounding + sum(term.noise(scale) for term in self.weights)
+
+    def make(self, module: GraphModule, scale: Tensor) -> None:
+        if norm := _own_norm(module, self.site):
+            _fold_into_norm(module, norm, scale, self.shift)
+        else:
+            _insert_nodes(module, self.site, scale, self.shift)
+        self.site.seen = self.seen.rescaled(scale)
+        for product in self.products:
+            product.rescale_inputs(scale, self.shift)
+
+
 def smooth(module: GraphModule, survey: Survey) -> None:
+    """Sites whose readers share their weights get the same scales."""
+    alike = defaultdict(list)
     for site in survey.sites:
-        if _can_smooth(site) and (found := _best_change(module, survey, site)):
-            scale, shift = found
-            if norm := _own_norm(module, site):
-                _fold_into_norm(module, norm, scale, shift)
-            else:
-                _insert_nodes(module, site, scale, shift)
-            site.seen = site.seen.rescaled(scale, shift)
-            for product in survey.readers(site):
-                product.rescale_inputs(scale, shift)
+        shared = frozenset(product.shared for product in survey.readers(site)) - {None}
+        alike[shared or site].append(site)
+    for sites in alike.values():
+        if all(map(_can_smooth, sites)):
+            changes = [_Change(survey, site) for site in sites]
+            if (scale := _best_scale(module, changes)) is not None:
+                for change in changes:
+                    change.make(module, scale)
 
 
 def _can_smooth(site: Site) -> bool:
@@ -50,26 +84,15 @@ def _can_smooth(site: Site) -> bool:
     )
 
 
-def _best_change(
-    module: GraphModule, survey: Survey, site: Site
-) -> tuple[Tensor, Tensor | None] | None:
-    seen, shift, products = site.seen, None, survey.readers(site)
-    ones = torch.ones_like(seen.sensitivity)
-    rounding = site_noise(site, seen)
-    # A convolution pads with zeros, which a shift would make wrong.
-    if all(x.layer.node.target is aten.linear.default and x.takes_bias for x in products):
-        mean = seen.weights @ seen.rows
-        if site_noise(site, centred := seen.rescaled(ones, mean)) < rounding:
-            seen, shift = centred, mean
-    weights = weight_terms(products, seen) + table_terms(products, survey.tables)
-    channels = torch.arange(len(ones))
-    terms = [(term, channels) for term in (activation_term(site, seen), *weights)]
-    scale = solve(terms, free=ones.bool())
-    before = rounding + sum(term.noise(ones) for term in weights)
-    after = site_noise(site, seen.rescaled(scale)) + sum(term.noise(scale) for term in weights)
-    least_gain = _LEAST_GAIN if site.is_dynamic else _LEAST_STATIC_GAIN
-    helps = after * least_gain < before and before - after > _least_saving(module, site)
-    return (scale, shift) if helps else None
+def _best_scale(module: GraphModule, changes: list[_Change]) -> Tensor | None:
+    """None if it would not help enough."""
+    channels = torch.arange(len(changes[0].seen.sensitivity))
+    scale = solve([(x, channels) for change in changes for x in change.terms], free=channels >= 0)
+    before = sum(change.noise_before for change in changes)
+    after = sum(change.noise_after(scale) for change in changes)
+    least_gain = _LEAST_GAIN if changes[0].site.is_dynamic else _LEAST_STATIC_GAIN
+    least_saving = sum(_least_saving(module, change.site) for change in changes)
+    return scale if after * least_gain < before and before - after > least_saving else None
 
 
 def _least_saving(module: GraphModule, site: Site) -> float:

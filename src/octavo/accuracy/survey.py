@@ -7,6 +7,7 @@ value is, on average, the noise that a unit error in that value causes: its *sen
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Generator, Tensor
 from torch.fx import GraphModule, Node
 
 from octavo.accuracy.outputs import Outputs
-from octavo.accuracy.products import Product
+from octavo.accuracy.products import Product, mark_shared_weights
 from octavo.accuracy.running import Inputs, run, run_as_far_as
 from octavo.accuracy.samples import Shares
 from octavo.accuracy.sites import Activations, Site, channel_axis, extremes, find_sites
@@ -75,6 +76,7 @@ def take_survey(
         {layer.node: Product(layer) for layer in layers if layer not in tables},
         [Table(x, torch.zeros(len(x.weight)), torch.zeros(x.weight.shape[1])) for x in tables],
     )
+    mark_shared_weights(list(survey.products.values()))
     surveyor = _Surveyor(module, survey, outputs, len(shares.fitting))
     for piece in shares.fitting:
         surveyor.add(piece)
@@ -204,12 +206,10 @@ class _Surveyor:
         ends = [index for index in self.outputs.is_logits if results[index].requires_grad]
         probes = [self.outputs.probe(i, results[i].detach(), self.random) for i in ends]
         values = [value for _, value in seen.values()]
-        gradients: Sequence[Tensor | None]
-        try:
-            ending = [results[index] for index in ends]
-            gradients = torch.autograd.grad(ending, values, probes, allow_unused=True)
-        except RuntimeError:  # Some op has no derivative.
-            gradients = [None] * len(values)
+        gradients: Sequence[Tensor | None] = [None] * len(values)
+        if ending := [results[index] for index in ends]:
+            with suppress(RuntimeError):  # Some op has no derivative.
+                gradients = torch.autograd.grad(ending, values, probes, allow_unused=True)
         return {
             node: (args, value.detach(), self._usable(gradient, value.detach()))
             for (node, (args, value)), gradient in zip(seen.items(), gradients, strict=True)
