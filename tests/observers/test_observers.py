@@ -195,3 +195,45 @@ def test_an_observer_with_state_of_its_own_must_say_how_to_merge():
     with pytest.raises(OctavoError, match="absorb"):
         observer.merge(fed(LastBatch(), torch.tensor([2000.0])))
     assert observer.high == 900
+
+
+@EVERY_KIND
+def test_any_numpy_array_is_observed_and_misuse_is_explained(kind):
+    with pytest.raises(OctavoError, match="No data"):
+        kind().range()
+    with pytest.raises(OctavoError, match=r"no setting qscheme\. Use symmetric"):
+        kind(qscheme=torch.per_tensor_symmetric)
+    with pytest.raises(OctavoError, match="real numbers"):
+        kind()("text")
+    backwards = np.broadcast_to(np.arange(5.0)[::-1], (2, 5))
+    assert fed(kind(), backwards).high == 4
+
+
+def test_own_parameters_keep_to_the_settings():
+    class Halved(MinMaxObserver):
+        def calculate_qparams(self):
+            scales, zero_points = super().calculate_qparams()
+            return scales / 2, zero_points + 1
+
+    x = torch.tensor([[0.0, 255.0], [0.0, 0.0]])
+    params = fed(Halved(axis=0, eps=0.25), x).qparams()
+    assert (params.scale.tolist(), params.zero_point.tolist()) == ([0.5, 0.25], [1, 1])
+    with pytest.raises(OctavoError, match="must give the zero point 128"):
+        fed(Halved(symmetric=True), x).qparams()
+
+
+def test_a_subclasss_own_counters_do_not_stop_a_merge():
+    class Counting(MinMaxObserver):
+        count = 0
+
+        def reset(self):
+            super().reset()
+            self.count = 0
+
+        def update(self, rows):
+            self.count += rows.numel()
+
+        def absorb(self, other):
+            self.count += other.count
+
+    assert fed(Counting(), torch.ones(2)).merge(fed(Counting(), torch.ones(3))).count == 5

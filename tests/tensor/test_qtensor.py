@@ -111,3 +111,24 @@ def test_repr_shows_values_and_parameters():
 @BOTH
 def test_pickles(q):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(q)).dequantize(), q.dequantize())
+
+
+@BOTH
+def test_misuse_is_explained(q):
+    with pytest.raises(OctavoError, match="out of bounds") as caught:
+        q[9]
+    assert isinstance(caught.value, IndexError)
+    with pytest.raises(OctavoError, match="dequantize"):
+        np.asarray(q)
+
+
+def test_numpy_integers_and_torch_devices_mean_what_plain_ones_do():
+    assert PER_CHANNEL[np.int64(0), 1:2].is_per_channel
+    q = octavo.quantize_per_tensor(X, 0.02, 120, quint8, device=torch.device("cpu"))
+    np.testing.assert_array_equal(q.int_repr(), PER_TENSOR.int_repr())
+
+
+@pytest.mark.parametrize("eps", [0, -1, float("nan")])
+def test_choose_qparams_checks_eps(eps):
+    with pytest.raises(OctavoError, match="eps"):
+        octavo.choose_qparams(np.zeros(3), eps=eps)

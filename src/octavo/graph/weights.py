@@ -43,7 +43,7 @@ def quantize_weight(
 ) -> QuantizedWeight:
     """Round to nearest at the observer's scales, raised to `least_scales` and to the bounds."""
     observer = observer.fresh()
-    observer.observe(weight)
+    observer(weight)
     params = observer.qparams()
     if least_scales is not None and not observer.known_scale:
         params = _raised(params, least_scales)

@@ -4,10 +4,12 @@ import copy
 import math
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from octavo.errors import OctavoError
+from octavo.tensor.arrays import to_numpy
 from octavo.tensor.dtypes import QDType, as_qdtype, quint8
 from octavo.tensor.qparams import (
     DEFAULT_EPS,
@@ -16,11 +18,19 @@ from octavo.tensor.qparams import (
     checked_axis,
     checked_range,
     checked_scale,
+    per_channel_qparams,
+    per_tensor_qparams,
     range_qparams,
     symmetric_zero_point,
 )
 
 _NOT_SETTINGS = {"training", "enabled", "label", "pinned"}
+_FROM_TORCH_AO = {
+    "qscheme": "symmetric=True or False, and axis=0 for a scale per channel",
+    "reduce_range": "quant_min and quant_max",
+    "ch_axis": "axis",
+    "is_dynamic": "DynamicObserver",
+}
 
 
 def extremes(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,8 +45,8 @@ class Observer(nn.Module):
     """Passes tensors through unchanged, and chooses parameters from what it saw.
 
     `axis` asks for one scale per index of that axis, and `eps` is the smallest scale. The base
-    class keeps each channel's extremes in `low` and `high`. A subclass overrides `range`, and
-    if it keeps more state, also `reset`, `update` and (to allow `merge`) `absorb`.
+    class keeps each channel's extremes in `low` and `high`. A subclass overrides `range` or
+    `calculate_qparams`, and for more state also `reset`, `update` and (for `merge`) `absorb`.
     """
 
     low: Tensor
@@ -51,8 +61,13 @@ class Observer(nn.Module):
         quant_min: int | None = None,
         quant_max: int | None = None,
         eps: float = DEFAULT_EPS,
+        **unknown: Any,
     ) -> None:
         super().__init__()
+        for name in unknown:
+            usual = "dtype, symmetric, axis, quant_min, quant_max or eps"
+            instead = _FROM_TORCH_AO.get(name, usual)
+            raise OctavoError(f"{type(self).__name__} has no setting {name}. Use {instead}.")
         self.dtype = as_qdtype(dtype)
         self.symmetric = bool(symmetric)
         self.axis = None if axis is None else as_integer(axis, "axis")
@@ -78,6 +93,7 @@ class Observer(nn.Module):
 
     def range(self) -> tuple[Tensor, Tensor]:
         """The lowest and highest value to represent, for each channel."""
+        self.require_data()
         return self.low, self.high
 
     def forward(self, x: Any) -> Any:
@@ -87,7 +103,9 @@ class Observer(nn.Module):
 
     def observe(self, x: Any) -> None:
         """Record a tensor or an array. Infinities count as 0, since they saturate at any scale."""
-        x = torch.as_tensor(x).detach().to("cpu", torch.float32)
+        if not isinstance(x, Tensor):
+            x = torch.from_numpy(to_numpy(x, self.label).astype("float32"))
+        x = x.detach().to("cpu", torch.float32)
         if x.numel() == 0:
             return
         rows = self._rows(x)
@@ -104,7 +122,7 @@ class Observer(nn.Module):
 
     def merge(self, other: Self) -> Self:
         """Take in what another observer with the same settings saw, and return this one."""
-        if type(other) is not type(self) or other.settings() != self.settings():
+        if type(other) is not type(self) or other.fresh().settings() != self.fresh().settings():
             raise OctavoError(f"Cannot merge {other!r} into {self!r}: their settings must agree.")
         if other.calibrated:
             before = self.low, self.high
@@ -137,6 +155,24 @@ class Observer(nn.Module):
         return symmetric_zero_point(self.dtype, self.quant_min, self.quant_max)
 
     def qparams(self) -> QParams:
+        """What conversion uses. A subclass's own parameters must keep to its settings."""
+        if self.pinned or type(self).calculate_qparams is Observer.calculate_qparams:
+            return self._usual_qparams()
+        scale, zero_point = self.calculate_qparams()
+        limits = self.dtype, self.quant_min, self.quant_max
+        if self.axis is None:
+            params = per_tensor_qparams(scale, zero_point, *limits)
+        else:
+            channels = len(self.low) or np.size(to_numpy(scale, "scales"))
+            params = per_channel_qparams(scale, zero_point, 0, (channels,), *limits)
+        if self.symmetric and (params.zero_point != self.known_zero_point).any():
+            raise OctavoError(
+                f"{type(self).__name__} is symmetric, so its calculate_qparams must give the zero "
+                f"point {self.known_zero_point}. Return that, or set symmetric=False."
+            )
+        return params._replace(scale=np.asarray(params.scale.clip(self.eps)), axis=self.axis)
+
+    def _usual_qparams(self) -> QParams:
         if self.pinned is None:
             self.require_data()
         low, high = self.pinned or self.range()
@@ -154,7 +190,7 @@ class Observer(nn.Module):
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         """The scales and zero points as 1-D tensors, as PyTorch's observers give them."""
-        params = self.qparams()
+        params = self._usual_qparams()
         return torch.tensor(params.scale).reshape(-1), torch.tensor(params.zero_point).reshape(-1)
 
     def require_data(self) -> None:

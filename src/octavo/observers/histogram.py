@@ -13,6 +13,7 @@ from torch import Tensor
 
 from octavo.errors import OctavoError
 from octavo.observers.base import Observer
+from octavo.tensor.qparams import single_number
 
 _OCTAVES = 24
 _MANTISSA_BITS = 23
@@ -63,6 +64,7 @@ class HistogramObserver(Observer):
         self.counts = self.counts + _lowered(other.counts, self.top - other.top)
 
     def range(self) -> tuple[Tensor, Tensor]:
+        self.require_data()
         step = max(1, _VALUES_IN_CACHE // self._bins)
         blocks = (slice(start, start + step) for start in range(0, len(self.top), step))
         limits = torch.cat([self._limits_of(block) for block in blocks]).float()
@@ -100,6 +102,7 @@ class PercentileObserver(HistogramObserver):
 
     def __init__(self, *, percentile: float = 99.99, **settings: Any) -> None:
         super().__init__(**settings)
+        percentile = single_number(percentile, "percentile")
         if not 50 <= percentile <= 100:
             raise OctavoError(f"percentile is {percentile}, but must be from 50 to 100, as 99.99.")
         self.percentile = percentile

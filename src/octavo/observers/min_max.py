@@ -7,6 +7,7 @@ from torch import Tensor
 
 from octavo.errors import OctavoError
 from octavo.observers.base import Observer, extremes
+from octavo.tensor.qparams import single_number
 
 
 class MinMaxObserver(Observer):
@@ -21,6 +22,7 @@ class MovingAverageObserver(Observer):
 
     def __init__(self, *, averaging_constant: float = 0.01, **settings: Any) -> None:
         super().__init__(**settings)
+        averaging_constant = single_number(averaging_constant, "averaging_constant")
         if not 0 < averaging_constant <= 1:
             raise OctavoError(
                 f"averaging_constant is {averaging_constant}, but must be above 0 and at most 1."
@@ -44,6 +46,7 @@ class MovingAverageObserver(Observer):
         self.batches = total
 
     def range(self) -> tuple[Tensor, Tensor]:
+        self.require_data()
         return self.average[0], self.average[1]
 
     def _move_towards(self, target: Tensor, share: float) -> None:

@@ -22,7 +22,7 @@ class FixedObserver(Observer):
     ) -> None:
         super().__init__(dtype=dtype, quant_min=quant_min, quant_max=quant_max)
         self.scale, self.zero_point = scale, zero_point
-        params = self.qparams()
+        params = self._usual_qparams()
         self.scale, self.zero_point = float(params.scale), int(params.zero_point)
         self.eps = self.scale
 
@@ -34,7 +34,7 @@ class FixedObserver(Observer):
     def known_zero_point(self) -> int:
         return self.zero_point
 
-    def qparams(self) -> QParams:
+    def _usual_qparams(self) -> QParams:
         return per_tensor_qparams(
             self.scale, self.zero_point, self.dtype, self.quant_min, self.quant_max
         )
@@ -55,5 +55,5 @@ class DynamicObserver(Observer):
     def observe(self, x: Any) -> None:
         pass
 
-    def qparams(self) -> QParams:
+    def _usual_qparams(self) -> QParams:
         raise OctavoError("A DynamicObserver has no fixed parameters: each row gets its own.")

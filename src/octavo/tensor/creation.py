@@ -9,6 +9,7 @@ from octavo.tensor.arithmetic import quantize_array
 from octavo.tensor.arrays import from_numpy, is_torch, to_numpy
 from octavo.tensor.dtypes import QDType, as_qdtype, qint8, quint8
 from octavo.tensor.qparams import (
+    QParams,
     checked_axis,
     per_channel_qparams,
     per_tensor_qparams,
@@ -22,7 +23,7 @@ def quantize_per_tensor(
 ) -> QTensor:
     """Round to nearest, ties to even. Infinities saturate, and NaN gives the zero point."""
     params = per_tensor_qparams(scale, zero_point, as_qdtype(dtype))
-    return QTensor(quantize_array(to_numpy(x, "x"), params, device), params, is_torch(x), device)
+    return _quantized(x, to_numpy(x, "x"), params, str(device))
 
 
 def quantize_per_channel(
@@ -31,6 +32,10 @@ def quantize_per_channel(
     """As `quantize_per_tensor`, with a scale and a zero point for each index of `axis`."""
     array = to_numpy(x, "x")
     params = per_channel_qparams(scales, zero_points, axis, array.shape, as_qdtype(dtype))
+    return _quantized(x, array, params, str(device))
+
+
+def _quantized(x: Any, array: np.ndarray, params: QParams, device: str) -> QTensor:
     return QTensor(quantize_array(array, params, device), params, is_torch(x), device)
 
 
@@ -86,4 +91,4 @@ def from_integers(
         params = per_tensor_qparams(scale, zero_point, dtype)
     else:
         params = per_channel_qparams(scale, zero_point, axis, array.shape, dtype)
-    return QTensor(array.astype(dtype.storage), params, is_torch(integers), device)
+    return QTensor(array.astype(dtype.storage), params, is_torch(integers), str(device))

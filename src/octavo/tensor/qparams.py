@@ -59,7 +59,7 @@ def checked_range(dtype: QDType, quant_min: int | None, quant_max: int | None) -
 
 def checked_scale(scale: Any, name: str = "scale") -> float:
     if not isinstance(scale, float):
-        scale = float(_single(scale, name))
+        scale = float(single_number(scale, name))
     if not SMALLEST_SCALE <= scale <= LARGEST_SCALE:
         raise OctavoError(
             f"{name} is {scale}, but must be positive and finite as a float32 "
@@ -148,6 +148,7 @@ def symmetric_zero_point(dtype: QDType, quant_min: int, quant_max: int) -> int:
     return (quant_min + quant_max) // 2
 
 
+@np.errstate(over="ignore")
 def range_qparams(
     low: Any,
     high: Any,
@@ -167,7 +168,8 @@ def range_qparams(
         raise OctavoError("A range must be finite to give a scale, but this one holds inf or NaN.")
     # Halving both sides keeps the widest float32 range from overflowing, and rounds the same.
     half_span = np.maximum(-low, high) if symmetric else high / 2 - low / 2
-    scale = np.maximum(half_span / np.float32((quant_max - quant_min) / 2), np.float32(eps))
+    scale = half_span / np.float32((quant_max - quant_min) / 2)
+    scale = np.clip(scale, np.float32(checked_scale(eps, "eps")), np.float32(LARGEST_SCALE))
     if symmetric:
         zero_point = np.full(scale.shape, symmetric_zero_point(dtype, quant_min, quant_max))
     else:
@@ -183,13 +185,13 @@ def _is_zero_point(value: float, low: int, high: int) -> bool:
 
 def _checked_zero_point(value: Any, low: int, high: int, name: str) -> int:
     if not isinstance(value, int):
-        value = _single(value, name)
+        value = single_number(value, name)
     if not _is_zero_point(value, low, high):
         raise OctavoError(f"{name} is {value}, but must be an integer within {low}..{high}.")
     return int(value)
 
 
-def _single(value: Any, name: str) -> int | float:
+def single_number(value: Any, name: str) -> int | float:
     array = to_numpy(value, name)
     if array.size != 1:
         raise OctavoError(

@@ -14,6 +14,10 @@ from octavo.tensor.dtypes import QDType
 from octavo.tensor.qparams import QParams, checked_axis
 
 
+class BadIndex(OctavoError, IndexError):
+    """Also an IndexError, as Python's containers raise."""
+
+
 class QTensor:
     """Immutable integers with their scale and zero point, per tensor or per channel.
 
@@ -116,7 +120,10 @@ class QTensor:
         """Index as in NumPy. The scales follow, and a single channel is per tensor."""
         parts = key if isinstance(key, tuple) else (key,)
         key = tuple(_plain_index(part) for part in parts)
-        integers = np.asarray(self.integers[key])
+        try:
+            integers = np.asarray(self.integers[key])
+        except (IndexError, TypeError, ValueError) as error:
+            raise BadIndex(f"Indexing a tensor of shape {self.shape} failed: {error}.") from error
         if (axis := self.params.axis) is None:
             return self._with(integers)
         numbers = np.arange(self.shape[axis])
@@ -132,6 +139,10 @@ class QTensor:
             return self._with_channels(integers, channels.flat[0] if channels.size else None, None)
         shape, step = [channels.shape[axes[0]]], [channels.strides[axes[0]]]
         return self._with_channels(integers, as_strided(channels, shape, step), axes[0])
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        """NumPy would otherwise take it apart value by value, into an array of objects."""
+        raise OctavoError("A QTensor is no array of numbers. Call its dequantize() or int_repr().")
 
     def __len__(self) -> int:
         return len(self.integers)
@@ -168,7 +179,8 @@ class QTensor:
 
 
 def _plain_index(part: Any) -> Any:
-    return part.numpy(force=True) if is_torch(part) else part
+    part = part.numpy(force=True) if is_torch(part) else part
+    return part.item() if getattr(part, "ndim", None) == 0 else part
 
 
 def _is_basic(key: tuple[Any, ...]) -> bool:
