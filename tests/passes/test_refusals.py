@@ -1,5 +1,8 @@
 """Each constraint and mapping entry is honoured, and each refusal names its cause and fix."""
 
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,6 +26,7 @@ from octavo import DTypeWithConstraints, FixedObserver, OctavoError, QConfig, QC
 FIXED = QConfig(activation=FixedObserver(scale=2**-5, zero_point=128), weight=int8_weights())
 WEIGHT_ONLY = QConfig(weight=int8_weights())
 INT16 = static(dtype=octavo.qint16)
+SIGNED = {"input_dtype": "qint8", "output_dtype": "qint8"}
 ONE_LINEAR = nn.Sequential(nn.Linear(8, 8))
 ONE_LINEAR[0].weight.data = torch.linspace(-0.3, 0.3, 64).view(8, 8)
 ONE_LINEAR[0].bias.data.zero_()
@@ -165,6 +169,9 @@ def nested():
         ({"module_name": {"block.1": INT16, "block": None, "block.1.1": WEIGHT_ONLY}}, "f6w888"),
         ({"module_name": {"": None, "gate": octavo.DEFAULT}}, "fffff8"),
         ({"object_type": {Gate: INT16, nn.Linear: None}}, "fffff6"),
+        ({"object_type": {nn.Sequential: None}}, "fff888"),
+        ({"object_type": {Model: None, nn.Sequential: INT16, Gate: WEIGHT_ONLY}}, "666ffw"),
+        ({"object_type": {nn.Sequential: None, F.linear: INT16}}, "666666"),
         ({"object_type": {F.linear: INT16}, "global_qconfig": None}, "666666"),
         ({"module_name_regex": {r"block\.\d$": None, "b": INT16}}, "fff668"),
         ({"module_name_regex": {"g": INT16}, "object_type": {nn.Linear: None}}, "fffff6"),
@@ -215,3 +222,97 @@ def test_none_for_a_later_op_keeps_it_out_of_the_pattern():
 def test_by_default_a_mask_is_added_in_float(offset, precision):
     model = Model(lambda m, x: x + offset(x))
     assert precisions(reference_of(model, 4, 8, backend=backend_of([torch.add]))) == [precision]
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.ModuleList([nn.Linear(8, 8)])
+        self.head, self.drop = nn.Linear(8, 8), nn.Dropout()
+
+    def forward(self, x):
+        x = self.drop(self.inner[0](x))
+        return self.head(x if x.sum() > 0 else -x)
+
+
+def test_a_class_covers_its_children_in_parts_and_in_exported_programs():
+    x = torch.ones(2, 8)
+    parts = octavo.prepare(Branching(), x, QConfigMapping(object_type={nn.ModuleList: None}))
+    found = {name: x.precision for part in parts.variants() for name, x in layers_of(part).items()}
+    assert found == {"inner.0": "float", "head": "int8"}
+    with pytest.raises(OctavoError, match=r"each of its variants\(\)"):
+        octavo.build_report(parts)
+    model = Model(lambda m, x: m.b(m.model(x)), model=ONE_LINEAR, b=nn.Linear(8, 8))
+    mapping = QConfigMapping(object_type={nn.Sequential: None})
+    observed = octavo.prepare(torch.export.export(model, (x,)), x, mapping)
+    found = {name: layer.precision for name, layer in layers_of(observed).items()}
+    assert found == {"model.0": "float", "b": "int8"}
+
+
+@pytest.mark.parametrize(
+    "entry", [{"module_name": {"1": None}}, {"object_type": {nn.Dropout: None}}]
+)
+def test_an_entry_for_a_module_without_ops_says_so(entry):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Dropout())
+    with pytest.raises(OctavoError, match="leaves no op to quantize"):
+        calibrated(model, 4, 8, qconfig=QConfigMapping(**entry))
+
+
+def test_an_unused_output_observer_is_reported():
+    qconfig = replace(static(), output_activation=FIXED.activation)
+    layer = layers_of(reference_of(ONE_LINEAR, 4, 8, qconfig=qconfig))["0"]
+    assert layer.precision == "int8"
+    assert "output_activation is not used" in layer.reason
+
+
+def test_a_changed_copy_of_a_built_in_back_end_gets_its_fix():
+    backend = replace(octavo.get_backend_config("cpu"), configs=[])
+    assert "Add one" in layers_of(reference_of(ONE_LINEAR, 4, 8, backend=backend))["0"].reason
+
+
+def test_a_subclass_may_give_its_own_parameters():
+    class PowerOfTwo(octavo.Observer):
+        def forward(self, x):
+            self.peak = x.abs().max()
+            return x
+
+        def calculate_qparams(self):
+            return 2 ** (self.peak / 127).log2().ceil(), 0
+
+    observer = PowerOfTwo(dtype=octavo.qint8, symmetric=True)
+    reference = one_linear(QConfig(activation=observer, weight=observer), **SIGNED)
+    scales = [node.args[1] for node in calls(reference, "dequantize_per_tensor")]
+    assert scales[1] == 2**-8
+    assert all(math.log2(scale).is_integer() for scale in scales)
+
+
+def test_observers_of_a_users_class_are_not_taken_for_one_another():
+    class Given(octavo.Observer):
+        def __init__(self, *limits):
+            super().__init__()
+            self.limits = limits
+
+        def range(self):
+            return self.limits
+
+    model = Model(lambda m, x: m.a(x) * m.b(x), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    table = {"a": Given(0, 255), "b": Given(0, 510)}
+    table = {name: replace(static(), activation=each) for name, each in table.items()}
+    reference = reference_of(model, 4, 8, qconfig=QConfigMapping(module_name=table))
+    assert sorted(node.args[1] for node in calls(reference, "quantize_per_tensor")) == [1, 2]
+
+
+def test_the_passes_give_a_measured_report_and_a_quantized_model_is_refused():
+    observed, x = calibrated(ONE_LINEAR, 4, 8)
+    fast = octavo.convert(octavo.insert_quant_dequant(observed))
+    assert 30 < fast.report.sqnr_db < 60
+    with pytest.raises(OctavoError, match="quantized already"):
+        octavo.quantize(fast, [x])
+
+
+def test_attentions_output_projection_is_a_layer_of_its_own():
+    model = Model(lambda m, x: m.attention(x, x, x)[0], attention=nn.MultiheadAttention(8, 2))
+    mapping = QConfigMapping(module_name={"attention.out_proj": None})
+    report = octavo.build_report(reference_of(model, 3, 2, 8, qconfig=mapping))
+    found = {x.name: x.precision for x in report.layers if x.op == "Linear"}
+    assert found == {"attention": "int8", "attention.out_proj": "float"}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from octavo.errors import OctavoError
@@ -40,11 +41,15 @@ def keep_within(calls: Iterator[Call], limit: int) -> list[Call]:
 
 def read_batch(forward: Forward, batch: Any) -> Call:
     """A checked copy of `batch`. A loader may reuse its buffers, and a model may write to them."""
-    call = forward.read(batch).copy()
+    call = forward.read(batch)
     for name, value in forward.by_name(call).items():
         for tensor in tensors_in(value):
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+                raise OctavoError(
+                    f"{name} is sparse, nested or on the meta device. Give a dense tensor."
+                )
             check_finite(name, tensor)
-    return call
+    return call.copy()
 
 
 def _read(forward: Forward, batches: Any) -> Iterator[Call]:

@@ -95,6 +95,8 @@ class DTypeConfig:
                 object.__setattr__(self, role, torch.float32)
             elif not isinstance(dtype, DTypeWithConstraints):
                 object.__setattr__(self, role, as_qdtype(dtype))
+        if self.is_dynamic not in (True, False, None):
+            raise OctavoError(f"is_dynamic is {self.is_dynamic!r}, but must be True or False.")
         if self.weight and self.weight.dtype.bits != 8:
             raise OctavoError(f"weight_dtype is {self.weight.dtype}, but must be qint8 or quint8.")
         if self.bias_dtype not in (torch.float32, qint32):

@@ -57,7 +57,7 @@ Request = QConfig | Default | None
 class QConfigMapping:
     """QConfigs by rising priority. None keeps a layer in float.
 
-    - `object_type`: an op or a module class.
+    - `object_type`: an op, or a module class. Children inherit, and the nearest parent wins.
     - `module_name_regex`: matched from the start of a module path. The first match wins.
     - `module_name`: a dotted path. Children inherit, and the nearest parent wins.
     - `call_index`: `(path, n)` for call n of that layer, or `(path, op, n)` for call n of that

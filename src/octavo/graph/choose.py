@@ -48,6 +48,9 @@ def choose(module: GraphModule, mapping: QConfigMapping, backend: BackendConfig)
             choice = replace(choice.in_float(flaw), offers=())
         elif entry.request is DEFAULT and choice.dtypes.output and _adds_mask(module, nodes, fed):
             choice = choice.in_float("it seems to add a mask. Give it a QConfig to quantize it.")
+        elif choice.qconfig.output_activation and not choice.dtypes.output:
+            reason = f"{subject} writes its output in float, so output_activation is not used."
+            choice = replace(choice, reason=reason)
         matcher.taken.update(nodes)
         head.meta["choice"] = replace(
             choice,

@@ -19,7 +19,7 @@ from torch.fx import Graph, Node
 from octavo.graph.choice import Choice, Edge, Group, groups
 from octavo.graph.nodes import aten, is_layout, is_view, is_weighted, readers, source
 
-_IDLE = "it is not between static int8 layers, so integers would only add error."
+_IDLE = "its tensors are in float anyway, so integers would only add error."
 # These work value by value too, though ATen does not tag them so.
 _UNTAGGED = (aten.batch_norm.default, aten.hardswish.default, aten.prelu.default)
 

@@ -9,6 +9,7 @@ from octavo.config.agreement import violations
 from octavo.config.backend import BackendConfig
 from octavo.config.built_in import get_backend_config
 from octavo.config.qconfig import QConfig, QConfigMapping, as_mapping
+from octavo.graph.capture.samples import Samples
 from octavo.graph.choice import Edge, Group
 from octavo.graph.choose import choose
 from octavo.graph.flow import Flow, integer_flow
@@ -35,7 +36,9 @@ def insert_observers(
     require_stage(graph, "captured")
     mapping, backend = as_mapping(qconfig), get_backend_config(backend)
     check_entries([graph.graph], mapping)
-    return observe_in_place(graph if inplace else copy.deepcopy(graph), mapping, backend)
+    observed = observe_in_place(graph if inplace else copy.deepcopy(graph), mapping, backend)
+    observed.meta["samples"] = Samples()  # What `convert` measures the report's SQNR on.
+    return observed
 
 
 def observe_in_place(
@@ -43,6 +46,7 @@ def observe_in_place(
 ) -> GraphModule:
     """For a graph that is one part of a model, where an entry may match only in another part."""
     choose(module, mapping, backend)
+    module.meta.pop("module_types", None)  # Later stages are pickled, and some classes cannot be.
     module.meta.update(stage="observed", backend=backend.name)
     _Wiring(integer_flow(module.graph)).insert(module)
     for layer in weighted_layers(module):
@@ -149,7 +153,9 @@ def _activation(group: Group) -> Observer:
 
 
 def _slot(tensor: Node, template: Observer) -> _Slot:
-    return tensor, repr(template)
+    # A user's class may have settings that its repr does not show.
+    is_ours = type(template).__module__.startswith("octavo.")
+    return tensor, repr(template) if is_ours else str(id(template))
 
 
 def _name(tensor: Node) -> str:

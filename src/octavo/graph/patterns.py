@@ -41,7 +41,7 @@ class Matcher:
         label, configs = op_label(head), self._starting_at(head)
         if not configs:
             hosts = [each for each in self._backend.configs if _has(each, head)]
-            if self._backend.name in BUILT_IN:
+            if self._backend in BUILT_IN.values():
                 return "runs such ops in float."
             if hosts:
                 return f"runs it only inside {_show(hosts[0])}. Add a pattern for {label} alone."

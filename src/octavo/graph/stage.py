@@ -18,6 +18,13 @@ def stage_of(module: object) -> str | None:
 
 
 def require_stage(module: object, *stages: str) -> None:
-    if (stage := stage_of(module)) not in stages:
-        given = f"the result of {_MAKERS[stage]}" if stage else f"a {type(module).__name__}"
-        raise OctavoError(f"This needs the result of {_MAKERS[stages[0]]}, but was given {given}.")
+    if (stage := stage_of(module)) in stages:
+        return
+    if hasattr(module, "variants"):
+        raise OctavoError(
+            "This needs one graph, but the model is held as graphs within Python code. Give each "
+            "of its variants(), or use octavo.convert_to_reference or octavo.convert on the whole."
+        )
+    given = "another torch.fx graph" if isinstance(module, GraphModule) else None
+    given = f"the result of {_MAKERS[stage]}" if stage else given or f"a {type(module).__name__}"
+    raise OctavoError(f"This needs the result of {_MAKERS[stages[0]]}, but was given {given}.")

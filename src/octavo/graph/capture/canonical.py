@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from octavo.graph.capture.constants import Constants
 from octavo.graph.capture.errors import NotCapturable
-from octavo.graph.capture.exported import ORIGIN, class_named
+from octavo.graph.capture.exported import ExportedModel, class_named, exported_stack
 from octavo.graph.capture.module import CapturedGraph
 from octavo.graph.capture.products import make_linear
 from octavo.graph.capture.stand_ins import ATEN_OPS
@@ -47,7 +47,24 @@ def canonical_graph(
     constants.fold()
     constants.drop_dead_code()
     make_linear(constants)
-    return CapturedGraph(constants.holder(), graph, "CapturedGraph")
+    module = CapturedGraph(constants.holder(), graph, "CapturedGraph")
+    module.meta["module_types"] = _module_types(program, model, prefix)
+    return module
+
+
+def _module_types(program: ExportedProgram, model: nn.Module, prefix: str) -> dict[str, Any]:
+    """The class at each module path. A model that was exported before has only their names."""
+    types: dict[str, type | None]
+    if isinstance(model, ExportedModel):
+        stacks = map(exported_stack, program.graph.nodes)
+        types = {path: class_named(name) for stack in stacks for path, name in stack.values()}
+    else:
+        types = {path: type(module) for path, module in model.named_modules(remove_duplicate=False)}
+    return {_joined(prefix, path): kind for path, kind in types.items() if kind}
+
+
+def _joined(prefix: str, path: str) -> str:
+    return ".".join(filter(None, (prefix, path)))
 
 
 def _copy_graph(
@@ -78,6 +95,8 @@ def _copy_graph(
             new[old] = graph.node_copy(old, new.__getitem__)
             new[old].meta = _origin(old, model, prefix)
 
+    _credit_uncalled_layers(held, model, prefix)
+
     results = list(zip(program.graph.output_node().args[0], signature.output_specs, strict=True))
     outputs = tuple(new[old] for old, spec in results if spec.kind is OutputKind.USER_OUTPUT)
     graph.output(outputs).meta = _origin(program.graph.output_node(), model, prefix)
@@ -88,9 +107,19 @@ def _copy_graph(
     return constants
 
 
+def _credit_uncalled_layers(held: dict[str, Node], model: nn.Module, prefix: str) -> None:
+    """A parent may apply a Linear's weight without calling it, as attention does `out_proj`."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) and (weight := held.get(f"model.{path}.weight")):
+            parent = _joined(prefix, path.rpartition(".")[0])
+            for user in weight.users:
+                if user.target is aten.linear.default and user.meta["path"] == parent:
+                    user.meta |= {"path": _joined(prefix, path), "module_type": type(layer)}
+
+
 def _origin(node: Node, model: nn.Module, prefix: str) -> dict[str, Any]:
     """The innermost module that ran `node`, and which of its calls that was."""
-    if stack := node.meta.get("custom", {}).get(ORIGIN):
+    if isinstance(model, ExportedModel) and (stack := exported_stack(node)):
         key, (path, class_name) = next(reversed(stack.items()))
         module_type = class_named(class_name)
     else:
@@ -103,7 +132,7 @@ def _origin(node: Node, model: nn.Module, prefix: str) -> dict[str, Any]:
             module_type = None
     repeat = re.search(r"@(\d+)$", key)
     return {
-        "path": ".".join(filter(None, (prefix, path))),
+        "path": _joined(prefix, path),
         "module_type": module_type,
         "call_index": int(repeat[1]) if repeat else 0,
         "val": None if node.op == "output" else node.meta.get("val"),

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from octavo.graph.capture.calls import with_signature
 
-ORIGIN = "octavo_module_stack"
+_ORIGIN = "octavo_module_stack"
 
 
 class ExportedModel(nn.Module):
@@ -63,6 +63,13 @@ def _size_ranges(program: ExportedProgram) -> dict[tuple[int, int], tuple[int, i
     return ranges
 
 
+def exported_stack(node: Node) -> dict[str, tuple[str, str]]:
+    """The paths and class names that the first export recorded for a node of the second."""
+    stack = node.meta.get("custom", {}).get(_ORIGIN) or node.meta.get("nn_module_stack") or {}
+    is_new = any(class_named(name) is ExportedModel for _, name in stack.values())
+    return {} if is_new else stack
+
+
 def class_named(name: Any) -> type | None:
     """The class that a program names, if it is loaded already."""
     module, _, attribute = str(name).rpartition(".")
@@ -72,5 +79,5 @@ def class_named(name: Any) -> type | None:
 
 class _Annotating(Interpreter):
     def run_node(self, node: Node) -> Any:
-        with traceback.annotate({ORIGIN: node.meta.get("nn_module_stack")}):
+        with traceback.annotate({_ORIGIN: node.meta.get("nn_module_stack")}):
             return super().run_node(node)

@@ -115,6 +115,8 @@ def refusal(model: nn.Module, call: Call, error: Exception) -> OctavoError:
 
 
 def describe_value(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"a {type(value).__name__} with the keys {list(value)}"
     if not isinstance(value, Tensor):
         return f"a {type(value).__name__}"
     text = f"{value.dtype} of shape {tuple(value.shape)}"
