@@ -62,9 +62,12 @@ _HOMES = {
     "insert_quant_dequant": "octavo.graph.insert_quant_dequant",
     "build_report": "octavo.graph.decisions",
 }
+__all__ = ["OctavoError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("octavo")
     if name not in _HOMES:
         raise AttributeError(f"module 'octavo' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(_HOMES[name]), name)

@@ -2,6 +2,7 @@ import dataclasses
 import importlib
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -120,3 +121,12 @@ def test_inspect_and_help_need_no_torch(run):
     for command, text in [("inspect out", "my_models:dense"), ("quantize --help", "--calibration")]:
         arguments = [sys.executable, "-c", script, *command.split()]
         assert text in subprocess.check_output(arguments, text=True)
+
+
+def test_a_processor_for_ready_inputs_is_refused(refusal):
+    command = "quantize my_models:dense --calibration rows.npz -o m.safetensors --processor bert"
+    assert "leave out --processor" in refusal(command)
+
+
+def test_version(run):
+    assert run("--version")[:2] == (0, f"octavo {version('octavo')}\n")

@@ -140,3 +140,7 @@ def test_refusals(refusal, command, message):
     before = Path("text.safetensors").read_bytes()
     assert message in refusal(command)
     assert Path("text.safetensors").read_bytes() == before
+
+
+def test_a_second_shape_for_one_input_is_refused(refusal):
+    assert "two shapes" in refusal("bench text.safetensors --shape 1,4 --shape ids=2,8")

@@ -43,6 +43,15 @@ def test_other_names_go_by_position_where_the_order_is_known(batches):
         batches(b=-ROWS, a=ROWS)
 
 
+def test_no_array_is_dropped_for_its_letter_case_or_once_it_is_chosen(batches):
+    for first, _ in (batches(X=ROWS, Mask=-ROWS), batches(b=-ROWS, a=ROWS, columns=["a", "b"])):
+        np.testing.assert_array_equal(first["x"], ROWS[:8])
+        np.testing.assert_array_equal(first["mask"], -ROWS[:8])
+    assert batches(x=ROWS, b=ROWS, columns=["x", "b"])[0].keys() == {"x", "mask"}
+    with pytest.raises(OctavoError, match="named a, b, c, but the model takes x, mask"):
+        batches(a=ROWS, b=ROWS, c=ROWS, columns=["a", "b", "c"])
+
+
 def test_a_fixed_batch_size_is_kept(batches):
     assert [len(batch["x"]) for batch in batches(x=ROWS, fixed_sizes=(4, 3))] == [4, 4]
     with pytest.raises(OctavoError, match="exactly 16 samples"):

@@ -1,9 +1,11 @@
 """The `octavo` command. Each subcommand has a file, and imports torch only once it needs it."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+import octavo
 from octavo.cli.bench import bench
 from octavo.cli.compare import compare
 from octavo.cli.devices import devices
@@ -27,6 +29,21 @@ app.command()(compare)
 app.command()(profile)
 app.command()(bench)
 app.command()(devices)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"octavo {octavo.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> None:

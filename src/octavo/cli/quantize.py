@@ -10,7 +10,8 @@ from octavo.cli import subject
 from octavo.cli.inspect import inspect
 from octavo.cli.output import check_model_output
 from octavo.cli.terminal import say
-from octavo.interop.calibration.samples import read_samples
+from octavo.errors import OctavoError
+from octavo.interop.calibration.samples import Arrays, read_samples
 
 
 def quantize(
@@ -30,6 +31,8 @@ def quantize(
     """Quantize a model and save it as one file."""
     check_model_output(output)
     chosen = read_samples(calibration, column or (), samples)
+    if processor and isinstance(chosen, Arrays):
+        raise OctavoError(f"{calibration} holds ready inputs, so leave out --processor.")
 
     # These import torch, which takes seconds.
     from octavo.interop.calibration.batches import make_batches

@@ -27,7 +27,7 @@ def choose_inputs(engine: Engine, file: Path | None, shapes: Sequence[str]) -> l
     if file:
         return read_inputs(file, engine.program.interface.inputs)
     named = (text.rpartition("=") for text in shapes)
-    inputs = invent_inputs(engine, {name.strip(): parse_sizes(sizes) for name, _, sizes in named})
+    inputs = invent_inputs(engine, [(name.strip(), parse_sizes(sizes)) for name, _, sizes in named])
     say("Timing made-up inputs. Give real ones with --input, or other sizes with --shape.")
     return inputs
 

@@ -57,13 +57,20 @@ def _converted(array: np.ndarray, spec: Input) -> np.ndarray:
     return converted if spec.dtype == "float32" or np.array_equal(converted, array) else array
 
 
-def invent_inputs(engine: Engine, shapes: Mapping[str, tuple[int, ...]]) -> list[np.ndarray]:
+def invent_inputs(
+    engine: Engine, shapes: Sequence[tuple[str, tuple[int, ...]]]
+) -> list[np.ndarray]:
     """Floats are standard normal, and all else is 1. The name "" stands for the first input.
 
     Sizes that `shapes` leaves open are the usual ones, or else the first that the model takes.
     """
     specs = engine.program.interface.inputs
-    given = {name or specs[0].name: shape for name, shape in shapes.items()}
+    given = {name or specs[0].name: shape for name, shape in shapes}
+    if len(given) < len(shapes):
+        raise OctavoError(
+            "--shape gives one input two shapes. Run the command once for each, or name "
+            "different inputs, as NAME=8,128."
+        )
     if unknown := given.keys() - {spec.name for spec in specs}:
         raise OctavoError(
             f"The model has no input named {min(unknown)}. "

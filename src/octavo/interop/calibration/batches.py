@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Forward
 from octavo.graph.capture.subject import as_module
+from octavo.interop.calibration.columns import find_columns
 from octavo.interop.calibration.encoders import Encoder
 from octavo.interop.models.source import ModelSource
 
@@ -32,7 +33,7 @@ def make_batches(source: ModelSource, encoder: Encoder, count: int) -> Iterator[
     for start in range(0, count - count % (fixed or 1), size):
         arrays = encoder.encode(slice(start, start + size))
         tensors = {name: _to_tensor(array, float_dtype) for name, array in arrays.items()}
-        yield _arguments(model, tensors, encoder.is_ordered)
+        yield _arguments(model, tensors, encoder)
 
 
 def _to_tensor(array: np.ndarray, float_dtype: torch.dtype) -> Tensor:
@@ -40,23 +41,31 @@ def _to_tensor(array: np.ndarray, float_dtype: torch.dtype) -> Tensor:
     return tensor.to(float_dtype) if tensor.is_floating_point() else tensor
 
 
-def _arguments(model: nn.Module, tensors: Mapping[str, Tensor], is_ordered: bool) -> Batch:
-    """Match by name. Tensors with other names fill, in order, what `forward` still needs."""
-    forward = Forward.of(model)
+def _arguments(model: nn.Module, tensors: Mapping[str, Tensor], encoder: Encoder) -> Batch:
+    """Match by name. Tensors with other names fill, in order, what `forward` still needs.
+
+    Those that the user chose fill its optional parameters too.
+    """
+    forward, names = Forward.of(model), list(tensors)
     # Given labels, a hub model would add its loss to the outputs.
-    known = forward.named.keys() - ({"labels"} if hasattr(model, "config") else set())
-    named = {name: tensor for name, tensor in tensors.items() if name in known}
-    others = [name for name in tensors if name not in known]
+    skipped = {"labels"} if hasattr(model, "config") and not encoder.is_chosen else set()
+    found = {name: find_columns(names, [name]) for name in forward.named if name not in skipped}
+    homes = {names[at[0]]: name for name, at in found.items() if at}
+    homes |= {name: name for name in names if name in found}
+    named = {homes[name]: tensors[name] for name in names if name in homes}
+    others = [name for name in names if name not in homes]
     needed = [name for name, p in forward.named.items() if p.default is p.empty]
-    if named and named.keys() >= set(needed):
+    unfilled = [x for x in (forward.named if encoder.is_chosen else needed) if x not in named]
+    if named and named.keys() >= set(needed) and not (encoder.is_chosen and others):
         return named
-    if not (is_ordered or len(tensors) == 1 or all(map(_UNNAMED.fullmatch, others))):
+    is_ordered = encoder.is_ordered or len(names) == 1 or all(map(_UNNAMED.fullmatch, others))
+    takes_any = forward.rest and not named
+    if not is_ordered or (encoder.is_chosen and len(others) > len(unfilled) and not takes_any):
         raise OctavoError(
-            f"The arrays are named {', '.join(tensors)}, but the model takes "
-            f"{', '.join(forward.signature.parameters)}. Rename them, or choose them in that "
+            f"The arrays are named {', '.join(names)}, but the model takes "
+            f"{', '.join(forward.signature.parameters)}. Rename them, or choose those in that "
             "order with --column."
         )
-    if not named:
+    if takes_any or not (named or (encoder.is_chosen and len(others) > len(needed))):
         return tuple(tensors.values())
-    unfilled = [name for name in needed if name not in named]
     return named | {name: tensors[other] for name, other in zip(unfilled, others, strict=False)}

@@ -22,6 +22,8 @@ class Encoder:
     description: str
     is_ordered: bool = True
     """Whether the order of its arrays can stand in for names that the model does not know."""
+    is_chosen: bool = False
+    """Whether the user named each array, so that none may be left out."""
 
 
 def choose_encoder(samples: Samples, source: ModelSource, image_size: int | None = None) -> Encoder:
@@ -34,7 +36,8 @@ def choose_encoder(samples: Samples, source: ModelSource, image_size: int | None
         return Encoder(
             lambda rows: {name: array[rows] for name, array in samples.named.items()},
             f"rows of {', '.join(samples.named)}",
-            samples.is_ordered,
+            is_ordered=samples.is_chosen,
+            is_chosen=samples.is_chosen,
         )
     if isinstance(samples, Texts):
         _check_input(source, "input_ids", "text")

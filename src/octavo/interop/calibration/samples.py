@@ -36,8 +36,8 @@ class Arrays:
     """The first axis of each array counts the samples."""
 
     named: dict[str, np.ndarray]
-    is_ordered: bool = False
-    """Whether the user chose their order."""
+    is_chosen: bool = False
+    """Whether the user chose them, and their order."""
 
     def __len__(self) -> int:
         return len(next(iter(self.named.values())))
