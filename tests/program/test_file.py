@@ -13,9 +13,11 @@ from small_programs import everything, sample
 import octavo
 from octavo.engines.loading import create_engine
 from octavo.program import file
+from octavo.program.builder import ProgramBuilder
 from octavo.program.encoding import encode
+from octavo.program.expr import Expr
 from octavo.program.file import read_program, write_program
-from octavo.program.steps import Product
+from octavo.program.steps import Loop, Product, Store
 from octavo.program.verify import verify
 
 
@@ -81,6 +83,12 @@ def test_a_missing_file_a_newer_version_and_an_unknown_device(saved):
         octavo.load(saved)
 
 
+def test_a_path_that_is_none_is_refused():
+    for call in (octavo.load, lambda path: write_program(everything(), path)):
+        with pytest.raises(octavo.OctavoError, match="NoneType"):
+            call(None)
+
+
 def test_a_failed_save_leaves_the_old_file_and_no_other(saved, monkeypatch):
     def full_disk(_):
         raise OSError(28, "No space left on device")
@@ -110,6 +118,14 @@ def test_the_verifier_refuses_a_read_past_the_end_and_a_sum_that_overflows():
         verify(with_step(replace(step, input=replace(step.input, offset=1))))
     with pytest.raises(octavo.OctavoError, match="malformed"):
         verify(with_step(replace(step, zero_point=2**24)))
+
+
+def test_the_verifier_refuses_a_constant_that_float32_cannot_hold():
+    builder = ProgramBuilder([])
+    view = builder.temporary("float32", (1,))
+    builder.steps.append(Loop("", (1,), (Store(view, Expr("const", "float32", number=1e300)),)))
+    with pytest.raises(octavo.OctavoError, match="'const' node"):
+        verify(builder.finish([view]))
 
 
 def leaves(data):

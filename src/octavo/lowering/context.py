@@ -11,7 +11,7 @@ from torch.fx import Node
 from octavo.errors import OctavoError
 from octavo.lowering.values import Lazy, Weight, head
 from octavo.program.builder import ProgramBuilder
-from octavo.program.dims import Condition, Dim, Formula, Shape, product
+from octavo.program.dims import Condition, Dim, Formula, Shape, is_at_most_one, product
 from octavo.program.expr import Expr, const, load
 from octavo.program.interface import Input
 from octavo.program.steps import Loop, Store
@@ -184,8 +184,8 @@ class Context(ProgramBuilder):
     def expand(self, x: Any, shape: Shape) -> Lazy:
         x = self.lazy(x)
         for axis in range(-x.rank, 0):
-            if x.shape[axis] != 1:
-                x = self.resize_axis(x, axis, shape[axis])
+            if x.shape[axis] not in (1, shape[axis]):
+                x = self.resize_axis(x, axis, 1 if is_at_most_one(x.shape[axis]) else shape[axis])
         if x.shape == shape:
             return x
         if x.shape and product(x.shape) != product(shape) and not self.is_cheap(x):
@@ -193,9 +193,17 @@ class Context(ProgramBuilder):
         return self.rearrange(self.movable(x), lambda view: view.expand(shape))
 
     def broadcast_shape(self, *shapes: Shape) -> Shape:
-        axes = range(-max(map(len, shapes)), 0)
-        columns = ([s[a] for s in shapes if len(s) >= -a and s[a] != 1] for a in axes)
-        return tuple(self.agree(*sizes) if sizes else 1 for sizes in columns)
+        def common(axis: int) -> Dim:
+            sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
+            longer = [size for size in sizes if not is_at_most_one(size)]
+            return self.agree(*(longer or sizes or [1]))
+
+        return tuple(map(common, range(-max(map(len, shapes)), 0)))
+
+    def require_elements(self, *shapes: Shape) -> None:
+        """Steps that sum need something to sum. For free sizes the verifier sees to that."""
+        if any(0 in shape for shape in shapes):
+            raise self.unsupported("there is no step that reduces an empty tensor")
 
     def reshape(self, x: Any, shape: Shape) -> Lazy:
         x = self.lazy(x)

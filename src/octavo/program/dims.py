@@ -185,6 +185,14 @@ def is_nonnegative(dim: Dim) -> bool:
     return all(factor >= 0 and all(map(_atom_nonnegative, atoms)) for atoms, factor in _terms(dim))
 
 
+def is_at_most_one(dim: Dim) -> bool:
+    """Whether `dim` is `minimum(1, something)`, as the length of a slice of one place is."""
+    match _terms(dim):
+        case (((("min", a, b),), 1),):
+            return 1 in (a, b)
+    return False
+
+
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """`a / b` if the polynomial `b` divides the polynomial `a`."""
     if b == 0:

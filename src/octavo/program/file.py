@@ -21,6 +21,7 @@ _MALFORMED = (ValueError, TypeError, LookupError, RecursionError, OverflowError)
 
 def write_program(program: Program, path: str | os.PathLike[str]) -> None:
     """Replace the file at `path` in one step, so that a failure leaves the old one whole."""
+    _check_path(path)
     structure = json.dumps(encode(program), separators=(",", ":"))
     header = {
         "octavo.version": str(FORMAT_VERSION),
@@ -50,6 +51,7 @@ def write_program(program: Program, path: str | os.PathLike[str]) -> None:
 
 def read_program(path: str | os.PathLike[str]) -> Program:
     """Read and verify a saved model."""
+    _check_path(path)
     if not os.path.isfile(path):
         raise OctavoError(f"There is no file at {path}. Give the path of a saved Octavo model.")
     try:
@@ -70,6 +72,13 @@ def read_program(path: str | os.PathLike[str]) -> Program:
             f"{path} is damaged or is not an Octavo model ({error}). Copy or save it again."
         ) from error
     return program
+
+
+def _check_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise OctavoError(
+            f"The path is of type {type(path).__name__}. Name the model's file by a str or a Path."
+        )
 
 
 def _check_version(version: str | None, path: object) -> None:

@@ -4,7 +4,7 @@ The coefficients are minimax fits, lowest power first. Functions pass NaN throug
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from octavo.program.expr import Expr, Operand, apply, const, fma, maximum, minimum, select
 
@@ -66,19 +66,33 @@ def _power_of_two(exponent: Expr) -> Expr:
     return ((exponent + 127) << 23).bits_as("float32")
 
 
+def _near_expm1(x: Expr) -> Expr:
+    return fma(x * x, polynomial(x, _EXP), x)
+
+
 def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
     """`(p, n)` with `exp(x) = (1 + p) * 2^n`."""
     x = clamp(x, -104.0, 89.0)
     shifted = fma(x, _LOG2_E, ROUNDER)
     whole = shifted - ROUNDER
     rest = fma(whole, -_LN2[1], fma(whole, -_LN2[0], x))
-    return fma(rest * rest, polynomial(rest, _EXP), rest), shifted.bits_as("int32") - ROUNDER_BITS
+    return _near_expm1(rest), shifted.bits_as("int32") - ROUNDER_BITS
+
+
+def _from_parts(fraction: Expr, exponent: Expr) -> Expr:
+    half = exponent >> 1  # Two factors reach both the denormals and infinity.
+    return (fraction + 1.0) * _power_of_two(half) * _power_of_two(exponent - half)
 
 
 def exp(x: Expr) -> Expr:
-    fraction, exponent = _exp_parts(x)
-    half = exponent >> 1  # Two factors reach both the denormals and infinity.
-    return (fraction + 1.0) * _power_of_two(half) * _power_of_two(exponent - half)
+    return _from_parts(*_exp_parts(x))
+
+
+def exp2(x: Expr) -> Expr:
+    """Exact for whole numbers, whose powers are often cast to integers."""
+    x = clamp(x, -151.0, 129.0)
+    whole = apply("round", x)
+    return _from_parts(_near_expm1((x - whole) * math.log(2)), whole.to("int32"))
 
 
 def expm1(x: Expr) -> Expr:
@@ -93,15 +107,25 @@ def exp_weight(x: Expr) -> Expr:
     return select(power < -80.0, 0.0, polynomial(power - (shifted - ROUNDER), _EXP2) * scale)
 
 
-def log(x: Expr) -> Expr:
+def _logarithm(x: Expr, join: Callable[[Expr, Expr], Expr]) -> Expr:
+    """`join(n, log(m))`, where `x = m * 2^n`."""
     tiny = x < 2.0**-126
     bits = select(tiny, x * 2.0**24, x).bits_as("int32")
     exponent = (bits - 0x3F3504F3) >> 23  # Leaves a mantissa between sqrt(1/2) and sqrt(2).
     rest = (bits - (exponent << 23)).bits_as("float32") - 1.0
     whole = exponent.to("float32") - select(tiny, 24.0, 0.0)
-    small = fma(whole, _LN2[1], fma(rest * rest, polynomial(rest, _LOG), rest))
+    small = fma(rest * rest, polynomial(rest, _LOG), rest)
     special = select(x < 0.0, NAN, select(x.equals(0.0), -INF, x))
-    return select((x > 0.0) & (x < INF), fma(whole, _LN2[0], small), special)
+    return select((x > 0.0) & (x < INF), join(whole, small), special)
+
+
+def log(x: Expr) -> Expr:
+    return _logarithm(x, lambda whole, small: fma(whole, _LN2[0], fma(whole, _LN2[1], small)))
+
+
+def log2(x: Expr) -> Expr:
+    """Exact for powers of two, whose logarithms are often rounded down or up."""
+    return _logarithm(x, lambda whole, small: fma(small, _LOG2_E, whole))
 
 
 def log1p(x: Expr) -> Expr:
@@ -111,7 +135,7 @@ def log1p(x: Expr) -> Expr:
 
 
 def power(x: Expr, y: Expr) -> Expr:
-    size = select(y.equals(0.0) | abs(x).equals(1.0), 1.0, exp(y * log(abs(x))))
+    size = select(y.equals(0.0) | abs(x).equals(1.0), 1.0, exp2(y * log2(abs(x))))
     odd = ~floor(y * 0.5).equals(y * 0.5)
     return select(x < 0.0, select(floor(y).equals(y), select(odd, -size, size), NAN), size)
 

@@ -15,6 +15,7 @@ from octavo.program import dims
 from octavo.program.accumulators import input_reach, sums_fit
 from octavo.program.dims import Condition, Dim, Shape, product
 from octavo.program.expr import OPS, ROW_OPS, Expr, nodes, varying
+from octavo.program.functions import LARGEST
 from octavo.program.program import Program
 from octavo.program.steps import (
     Attention,
@@ -275,8 +276,10 @@ class _Verifier:
 
 
 def _holds(dtype: str, number: float) -> bool:
-    if dtype in ("float32", "bool"):
-        return dtype == "float32" or number in (0, 1)
+    if dtype == "float32":
+        return not LARGEST < abs(number) < math.inf
+    if dtype == "bool":
+        return number in (0, 1)
     return isinstance(number, int) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
 
 

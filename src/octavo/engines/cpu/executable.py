@@ -24,6 +24,10 @@ from octavo.program.verify import extent
 
 
 def generate(step: Step, shop: Workshop, index: int) -> Kernel:
+    if extent(step) == 0:  # It never runs, so the verifier has not bounded its sizes.
+        idle = Kernel("empty", shop, index)
+        idle.schedule = lambda size, threads: Split(0, 0)
+        return idle
     match step:
         case Loop():
             return loop_kernel(step, shop, index)

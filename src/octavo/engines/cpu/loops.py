@@ -29,9 +29,7 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
     once = [number for number, store in enumerate(step.stores) if store.view.shape != step.shape]
     stop = k.minimum(first + k.span, k.size(product(sizes)))
     reduces = any(node.op in REDUCTIONS for node in found)
-    together = max(
-        1, min(_MOST_TOGETHER, _SEGMENT // max(1, length) if isinstance(length, int) else 4)
-    )
+    together = max(1, min(_MOST_TOGETHER, _SEGMENT // length)) if isinstance(length, int) else 4
     quantizes = any(node.op == "check_number" for node in found)
 
     @contextmanager

@@ -32,7 +32,8 @@ class Position:
         k, inside = self.k, self.k.value(set(self.window.spread) <= {1}, "bool")
         for axis, corner in enumerate(self.corner):
             reach = k.size((self.window.kernel[axis] - 1) * self.window.dilation[axis])
-            inside = inside & (corner >= 0) & (corner + reach < k.size(self.view.shape[axis + 1]))
+            size = k.size(self.view.shape[axis + 1])
+            inside = inside & corner.is_index_below(size) & (corner + reach < size)
         return inside
 
     def for_taps(

@@ -60,7 +60,9 @@ class _Run:
             start = np.array(offset, np.int64)
             return np.broadcast_to(sum((i * s for i, s in ranges if s), start), shape)
         flat = self.memory[view.buffer][offset:]
-        return np.lib.stride_tricks.as_strided(flat, shape, [s * flat.itemsize for s in strides])
+        # Nothing bounds the stride of an axis that has one element.
+        steps = [s * flat.itemsize * (n > 1) for n, s in zip(shape, strides, strict=True)]
+        return np.lib.stride_tricks.as_strided(flat, shape, steps)
 
     def evaluate(
         self,

@@ -28,6 +28,7 @@ def matmul(c: Context, a: Any, b: Any) -> Lazy:
     right = c.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else c.lazy(b)
     batch = c.broadcast_shape(left.shape[:-2], right.shape[:-2])
     depth = c.agree(left.shape[-1], right.shape[-2])
+    c.require_elements((depth,))
     operands = (
         _matrices(c, c.resize_axis(left, -1, depth), batch, dense_rows=True),
         _matrices(c, c.resize_axis(right, -2, depth), batch),
@@ -62,6 +63,7 @@ def attention(
         key, value = (_repeat_heads(c, x, query.shape[-3]) for x in (key, value))
     batch = c.broadcast_shape(*(x.shape[:-2] for x in (query, key, value)))
     depth, keys = c.agree(query.shape[-1], key.shape[-1]), c.agree(key.shape[-2], value.shape[-2])
+    c.require_elements((depth, keys))
     if scale is None and isinstance(depth, int):
         scale = depth**-0.5
     elif not isinstance(scale, int | float):

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from octavo.lowering.context import Context, lowers
-from octavo.lowering.rules.layout import constant_pad, moves
+from octavo.lowering.rules.layout import constant_pad, moves, require_axes
 from octavo.lowering.values import Lazy
-from octavo.program.dims import Dim, Shape
+from octavo.program.dims import Dim, Shape, maximum
 from octavo.program.expr import Expr, gather, load, rewrite, select
 from octavo.program.functions import clamp
 from octavo.program.views import positions, with_item
@@ -67,6 +67,7 @@ def _placed(c: Context, index: Any, shape: Shape, after: int) -> Expr:
 
 @moves("index_select")
 def index_select(c: Context, x: Lazy, axis: int, index: Any) -> Lazy:
+    require_axes(c, x)
     shape = with_item(x.shape, axis, index.shape[0] if index.shape else 1)
     return remap(c, x, axis, Lazy(shape, _placed(c, index, shape, x.rank - 1 - axis % x.rank)))
 
@@ -79,6 +80,7 @@ def embedding(c: Context, table: Any, ids: Any, *_: Any) -> Lazy:
 
 @moves("gather")
 def gather_along(c: Context, x: Lazy, axis: int, index: Any, sparse_grad: bool = False) -> Lazy:
+    require_axes(c, x, index)
     for other in set(range(x.rank)) - {axis % x.rank}:
         c.require(x.shape[other], ">=", index.shape[other])
     return remap(c, x, axis, Lazy(index.shape, _placed(c, index, index.shape, 0)))
@@ -102,12 +104,14 @@ def index(c: Context, x: Lazy, indices: Sequence[Any]) -> Lazy:
 
 @moves("flip")
 def flip(c: Context, x: Lazy, axes: Sequence[int]) -> Lazy:
+    if not (axes and x.rank):
+        return x
     places = {
         axis: c.number(x.shape[axis] - 1, x.shape, "int64") - load(positions(x.shape, axis))
         for axis in (axis % x.rank for axis in axes)
     }
     kept = {axis: axis for axis in range(x.rank) if axis not in places}
-    return replace(gather_axes(c, x, x.shape, kept, places), order=x.memory_order()) if axes else x
+    return replace(gather_axes(c, x, x.shape, kept, places), order=x.memory_order())
 
 
 _BORDERS: dict[str, Callable[[Expr, Expr], Expr]] = {
@@ -130,6 +134,10 @@ def pad(
 
 @moves()
 def _pad_from_border(c: Context, x: Lazy, axis: int, before: Dim, after: Dim, mode: str) -> Lazy:
+    if mode == "circular":  # It alone crops first, and wraps around what is left.
+        cut = maximum(0, -before)
+        x = c.narrow(x, axis, cut, x.shape[axis] - cut - maximum(0, -after))
+        before, after = maximum(0, before), maximum(0, after)
     size = x.shape[axis]
     for width in (before, after) if mode != "replicate" else ():
         c.require(size, ">=", width + (mode == "reflect"))

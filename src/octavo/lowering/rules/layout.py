@@ -32,6 +32,11 @@ def moves(*names: str) -> Callable[[Callable[..., Lazy]], Callable[..., Lazy]]:
     return register
 
 
+def require_axes(c: Context, *tensors: Any) -> None:
+    if not all(x.shape for x in tensors):
+        raise c.unsupported("it names an axis of a tensor that has none")
+
+
 @lowers("clone alias detach contiguous lift_fresh_copy")
 def identity(c: Context, x: Any, **_: Any) -> Any:
     return x
@@ -53,7 +58,8 @@ def permute(c: Context, x: Lazy, order: Sequence[int]) -> Lazy:
 @moves("transpose")
 def transpose(c: Context, x: Lazy, first: int, second: int) -> Lazy:
     order = list(range(x.rank))
-    order[first], order[second] = order[second], order[first]
+    if order:
+        order[first], order[second] = order[second], order[first]
     return c.permute(x, order)
 
 
@@ -83,26 +89,36 @@ def from_start(index: Dim, size: Dim) -> Dim:
 
 
 def _span(size: Dim, start: Dim | None, stop: Dim | None, step: Dim) -> tuple[Dim, Dim]:
-    def place(index: Dim | None, default: Dim) -> Dim:
-        if index is None or (isinstance(index, int) and index >= _TO_THE_END):
-            return default if index is None else size
-        if isinstance(index, int) and index < 0:
-            return maximum(0, size + index)
-        return minimum(size, maximum(0, from_start(index, size)))
+    """Where a slice starts, and its length. An empty one may start past the end.
 
-    first, last = place(start, 0), place(stop, size)
-    return first, ceil_divide(last - first if last == size else maximum(0, last - first), step)
+    Common lengths name `size` once, or the formula would double with each slice in a chain.
+    """
+    first, last = _place(start or 0, size), size if stop is None else _place(stop, size)
+    if last == size and isinstance(start, int) and start < 0:
+        length = minimum(size, -start)
+    elif first == 0 and (last == size or is_nonnegative(last)):
+        length = minimum(size, last)
+    else:
+        length = maximum(0, minimum(size, last) - maximum(0, first))
+    # Spelled so, the length of a single place is known to broadcast.
+    return maximum(0, first), minimum(1, length) if last - first == 1 else ceil_divide(length, step)
+
+
+def _place(index: Dim, size: Dim) -> Dim:
+    if isinstance(index, int) and index >= _TO_THE_END:
+        return size
+    return index if size - index in (0, 1) else from_start(index, size)
 
 
 @moves("slice")
 def slice_axis(
     c: Context, x: Lazy, axis: int = 0, start: Any = None, stop: Any = None, step: Dim = 1
 ) -> Lazy:
-    if (start, stop) in ((None, 1), (0, 1)) or (
-        start == -1 and (stop is None or stop == _TO_THE_END)
-    ):
-        return _one(c, x, axis, start or 0)  # A length of exactly 1 can broadcast.
-    return c.narrow(x, axis, *_span(x.shape[axis], start, stop, step), step)
+    size = x.shape[axis]
+    at_an_end = (start or 0, stop) in ((0, 1), (-1, None), (-1, _TO_THE_END))
+    if at_an_end and size != 0:
+        return _one(c, x, axis, start or 0)  # Views are simpler where the length is exactly 1.
+    return c.narrow(x, axis, *_span(size, start, stop, step), step)
 
 
 @moves("select")
@@ -111,10 +127,14 @@ def select(c: Context, x: Lazy, axis: int, index: Dim) -> Lazy:
 
 
 def _one(c: Context, x: Lazy, axis: int, index: Dim) -> Lazy:
-    index = from_start(index, x.shape[axis])
+    return c.narrow(x, axis, _inside(c, index, x.shape[axis]), 1)
+
+
+def _inside(c: Context, index: Dim, size: Dim) -> Dim:
+    index = from_start(index, size)
     c.require(index, ">=", 0)
-    c.require(x.shape[axis], ">=", index + 1)
-    return c.narrow(x, axis, index, 1)
+    c.require(size, ">=", index + 1)
+    return index
 
 
 @lowers("split_with_sizes")
@@ -131,6 +151,7 @@ def _part(c: Context, x: Lazy, axis: int, start: Dim, length: Dim) -> Lazy:
 
 @moves("unfold")
 def unfold(c: Context, x: Lazy, axis: int, size: Dim, step: Dim) -> Lazy:
+    require_axes(c, x)
     c.require(x.shape[axis], ">=", size)
 
     def windows(view: View) -> View:
@@ -191,14 +212,18 @@ def pixel_unshuffle(c: Context, x: Lazy, r: int) -> Lazy:
 
 @lowers("cat")
 def cat(c: Context, tensors: Sequence[Any], axis: int = 0) -> Lazy:
-    parts = [c.lazy(x) for x in tensors if x.shape != (0,)] or [c.lazy(tensors[0])]
-    first, axis = parts[0], axis % parts[0].rank
+    rank = max(len(x.shape) for x in tensors)
+    for x in tensors:
+        if len(x.shape) < rank:  # PyTorch passes over a tensor of shape (0,).
+            c.require(x.shape[0], "==", 0)
+    parts = [c.lazy(x) for x in tensors if len(x.shape) == rank]
+    first, axis = parts[0], axis % rank
+    dtype = common_dtype(c, *tensors)
     if isinstance(first, Dequantized) and all(_same_grid(first, x) for x in parts):
         joined = cat(c, [x.source.storage for x in parts if isinstance(x, Dequantized)], axis)
         return with_storage(c, first, joined)
     columns = enumerate(zip(*(x.shape for x in parts), strict=True))
     shape = tuple(sum(sizes) if index == axis else c.agree(*sizes) for index, sizes in columns)
-    dtype = common_dtype(c, *parts)
     result = c.temporary(dtype, shape, parts[-1].memory_order())
     start: Dim = 0
     for x in parts:
@@ -228,7 +253,7 @@ def slice_scatter(
 
 @lowers("select_scatter")
 def select_scatter(c: Context, x: Any, part: Any, axis: int, index: Dim) -> Lazy:
-    index = from_start(index, x.shape[axis])
+    index = _inside(c, index, x.shape[axis])
     return slice_scatter(c, x, unsqueeze(c, part, axis), axis, index, index + 1)
 
 

@@ -77,10 +77,10 @@ def _atan2(y: Expr, x: Expr) -> Expr:
 
 _FLOAT_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "exp": f.exp,
-    "exp2": lambda x: f.exp(x * math.log(2)),
+    "exp2": f.exp2,
     "expm1": f.expm1,
     "log": f.log,
-    "log2": lambda x: f.log(x) * (1 / math.log(2)),
+    "log2": f.log2,
     "log10": lambda x: f.log(x) * (1 / math.log(10)),
     "log1p": f.log1p,
     "sqrt": f.sqrt,
@@ -173,10 +173,20 @@ for _name, _function in _COMPARISONS.items():
 def add(c: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
     if type(b) is int and b == 0 and c.lazy(a).dtype != "bool":
         return c.lazy(a)
-    result = _arithmetic(c, operator.add, a, scaled_by(c, b, alpha))
+    result = _with_alpha(c, operator.add, a, b, alpha)
     if alpha == 1 and all(_is_plain_sum(x) and x.shape == result.shape for x in (a, b)):
         return Scaled(result.shape, result.expr, a.terms + b.terms)
     return result
+
+
+def _with_alpha(c: Context, function: Callable[..., Expr], a: Any, b: Any, alpha: Any) -> Lazy:
+    """`b` is promoted before it is scaled, so that narrow integers do not wrap."""
+    if alpha == 1:
+        return _arithmetic(c, function, a, b)
+    dtype = common_dtype(c, a, b)
+    if dtype == "bool":
+        return _arithmetic(c, function, a, scaled_by(c, b, bool(alpha)))
+    return _promoted(c, lambda x, y, factor: function(x, y * factor), a, b, alpha, dtype=dtype)
 
 
 def _is_plain_sum(x: Any) -> bool:
@@ -189,7 +199,7 @@ def scaled_by(c: Context, x: Any, alpha: Any) -> Any:
 
 @lowers("sub")
 def sub(c: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
-    return _arithmetic(c, operator.sub, a, scaled_by(c, b, alpha))
+    return _with_alpha(c, operator.sub, a, b, alpha)
 
 
 def _quotient(c: Context, a: Expr, b: Expr, mode: str) -> Expr:
@@ -246,7 +256,8 @@ def clamp(c: Context, x: Any, low: Any = None, high: Any = None) -> Lazy:
     result = x
     for limit, choose in ((low, maximum), (high, minimum)):
         if limit is not None:
-            result = _arithmetic(c, choose, limit, result)
+            may_be_nan = hasattr(limit, "shape")
+            result = _arithmetic(c, _either_nan(choose) if may_be_nan else choose, limit, result)
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     if _is_plain_sum(x) and all(isinstance(limit, int | float) for limit in (low, high)):
         return Scaled(result.shape, result.expr, x.terms, min(low, high), high)
@@ -260,7 +271,8 @@ def relu(c: Context, x: Any) -> Lazy:
 
 @lowers("hardtanh")
 def hardtanh(c: Context, x: Any, low: float = -1, high: float = 1) -> Lazy:
-    return clamp(c, x, low, high)
+    floating = c.lazy(x).dtype == "float32"  # Unlike `clamp`, it never promotes.
+    return clamp(c, x, low, high) if floating else clamp(c, x, int(low), int(high))
 
 
 @lowers("gelu")

@@ -12,6 +12,7 @@ from octavo.lowering.rules.indexing import gather_axes
 from octavo.lowering.rules.quantized import with_storage
 from octavo.lowering.values import Dequantized, Lazy
 from octavo.program import dims
+from octavo.program.accumulators import INT32_MAX, input_reach
 from octavo.program.dims import Dim, Shape, ceil_divide, product
 from octavo.program.expr import Expr, load, maximum, minimum, select, total
 from octavo.program.functions import row_sum
@@ -20,13 +21,25 @@ from octavo.program.views import dense, positions, with_item
 
 
 def _integers(x: Lazy) -> Lazy | None:
-    pooled = isinstance(x, Dequantized) and x.source.storage.dtype in ("uint8", "int16")
-    return x.source.storage if pooled and isinstance(x, Dequantized) else None
+    if isinstance(x, Dequantized) and x.source.storage.dtype in ("uint8", "int16"):
+        return x.source.storage
+    return None
+
+
+def _sums_fit(x: Lazy, taps: Dim) -> bool:
+    """Whether a window of integers adds up in int32. A free one of bytes does, to 8M taps."""
+    if not isinstance(x, Dequantized):
+        return False
+    dtype = x.source.storage.dtype
+    if not isinstance(taps, int):
+        return dtype == "uint8"
+    return all(taps * input_reach(dtype, zero) <= INT32_MAX for zero in (0, x.zero_point))
 
 
 def _pool(c: Context, x: Lazy, op: Literal["max", "sum"], window: Window) -> Lazy:
     if x.dtype not in ("uint8", "int16", "float32"):
         raise c.unsupported(f"there is no step that pools {x.dtype} tensors")
+    c.require_elements(x.shape[1:])
     axes = len(window.kernel)
     lead, spatial = x.shape[:-axes], x.shape[-axes:]
     channels = lead[-1] if isinstance(lead[-1], int) else 1
@@ -97,7 +110,7 @@ def average_pool(
 ) -> Lazy:
     x = c.lazy(x)
     window = _window(c, x.shape[-axes:], kernel, stride, padding, 1, ceil_mode)
-    integers = _integers(x)
+    integers = _integers(x) if _sums_fit(x, product(window.kernel)) else None
     sums = _pool(c, integers or x, "sum", window)
 
     def taps(with_padding: bool) -> Expr:

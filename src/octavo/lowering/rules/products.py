@@ -151,15 +151,12 @@ def _integer_weight(layer: _Layer, weight: Weight) -> Weight | None:
 def _in_integers(
     c: Context, layer: _Layer, x: Lazy, weight: Weight, bias: np.ndarray | None
 ) -> Lazy | None:
-    dynamic = isinstance(x, DequantizedRows) and not layer.window.kernel
-    if not (
-        isinstance(x, Dequantized | DequantizedRows) and (dynamic or isinstance(x, Dequantized))
-    ):
+    if isinstance(x, Dequantized):
+        storage, zero_point = x.source.storage, x.zero_point
+    elif isinstance(x, DequantizedRows) and not layer.window.kernel:
+        storage, zero_point = x.source.storage, x.source.shift
+    else:
         return None
-    storage, zero_point = (
-        x.source.storage,
-        x.zero_point if isinstance(x, Dequantized) else x.source.shift,
-    )
     if storage.dtype not in ("uint8", "int16"):
         return None
     reach = input_reach(storage.dtype, zero_point)

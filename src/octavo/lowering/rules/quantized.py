@@ -86,7 +86,9 @@ def quantize_per_tensor(
                 for term, ratio in zip(x.terms, ratios, strict=True)
             ]
             steps = sum(parts[1:], parts[0])
-            ends = np.rint(np.float32([x.low, x.high]) * inverse).astype(float) + zero_point
+            ends = (
+                np.rint(np.array([x.low, x.high], np.float32) * inverse).astype(float) + zero_point
+            )
             floor, ceiling = map(int, np.clip(ends, low, high))
         else:
             steps = require_number(x.expr, c.name) * c.spread(inverse, x.shape).expr

@@ -49,6 +49,7 @@ def reduce(
     x = c.lazy(x)
     chosen = _axes(x, axes)
     rows, _ = _as_rows(c, x, chosen)
+    c.require_elements(rows.shape[-1:])
     values = function(rows)
     views = [c.temporary(value.dtype, (*rows.shape[:-1], 1)) for value in values]
     c.write(*((view, Lazy(rows.shape, value)) for view, value in zip(views, values, strict=True)))
@@ -93,7 +94,7 @@ def cumsum(c: Context, x: Any, axis: int, dtype: Any = None) -> Lazy:
 def mean(c: Context, x: Any, axes: Axes = None, keep: bool = False, dtype: Any = None) -> Lazy:
     x = _in_dtype(c, c.lazy(x), dtype)
     chosen = _axes(x, axes)
-    if x.rank > 2 and chosen == [*range(2, x.rank)] and x.memory_order()[-1] == 1:
+    if 3 <= x.rank <= 5 and chosen == [*range(2, x.rank)] and x.memory_order()[-1] == 1:
         return _with_axes(c, mean_over(c, x, len(chosen)), x, chosen, keep)
     return reduce(c, x, axes, keep, lambda rows: [row_sum(rows.expr) / row_length(c, rows)])[0]
 
@@ -131,9 +132,8 @@ def vector_norm(
 @lowers("any")
 def any_over(c: Context, x: Any, axes: Axes = None, keep: bool = False) -> Lazy:
     dtype = "uint8" if c.lazy(x).dtype == "uint8" else "bool"
-    return reduce(c, x, axes, keep, lambda r: [row_peak(r.expr.to("bool").to("int32")).to(dtype)])[
-        0
-    ]
+    flags = c.lazy(x).map(lambda e: e.to("bool").to("int32"))
+    return reduce(c, flags, axes, keep, lambda rows: [row_peak(rows.expr).to(dtype)])[0]
 
 
 def _extreme(rows: Lazy, largest: bool) -> tuple[Expr, Expr]:

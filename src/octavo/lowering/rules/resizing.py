@@ -11,7 +11,7 @@ from octavo.lowering.rules.indexing import new_positions, remap
 from octavo.lowering.rules.layout import moves
 from octavo.lowering.values import Lazy
 from octavo.program.dims import Dim
-from octavo.program.expr import Expr, const, maximum, minimum
+from octavo.program.expr import Expr, const, maximum, minimum, select
 from octavo.program.functions import clamp, floor, polynomial
 
 _CUBIC = -0.75
@@ -22,9 +22,11 @@ def _axes(x: Lazy, sizes: Any, factors: Any) -> Iterator[tuple[int, Dim, float |
     for axis in reversed(range(2, x.rank)):
         if sizes is not None:
             yield axis, sizes[axis - 2], None
+        elif isinstance(size := x.shape[axis], int):
+            yield axis, int(size * factors[axis - 2]), factors[axis - 2]
         else:
             ratio = Fraction(factors[axis - 2]).limit_denominator(10**6)
-            yield axis, x.shape[axis] * ratio.numerator // ratio.denominator, factors[axis - 2]
+            yield axis, size * ratio.numerator // ratio.denominator, factors[axis - 2]
 
 
 def _step(c: Context, at: Lazy, old: Dim, new: Dim, factor: float | None) -> Expr:
@@ -74,7 +76,11 @@ def _interpolate(
         if align_corners:
             place = at.expr.to("float32") * _step(c, at, old - 1, size - 1, None)
         else:
-            place = (at.expr.to("float32") + 0.5) * _step(c, at, old, size, factor) - 0.5
+            step = _step(c, at, old, size, factor)
+            if weigh is _linear_weights and factor is not None and 1 < factor < 2:
+                # PyTorch copies an axis that the factor is too small to lengthen.
+                step = select(c.number(size - old, at.shape).equals(0.0), 1.0, step)
+            place = (at.expr.to("float32") + 0.5) * step - 0.5
             place = maximum(0.0, place) if weigh is _linear_weights else place
         first, last = floor(place).to("int64"), c.number(old - 1, at.shape, "int64")
         taps = [
