@@ -5,6 +5,7 @@ is taken first. Only a measurement on samples set aside from fitting ends the se
 """
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -36,11 +37,11 @@ class _Raise(NamedTuple):
 
 
 class _Verdict(NamedTuple):
-    """`missing_db` is how far the outputs are from good enough, and `budget` what that is worth."""
+    """`missing_db` is how far the outputs are from good enough, and `is_firm` if at any cost."""
 
     sqnr_db: float
     missing_db: float
-    budget: Budget
+    is_firm: bool
     cause: str
 
 
@@ -59,13 +60,13 @@ def guard(
             break
         del reference
         reference, verdict = _judge(module, plan, outputs, min_sqnr_db)
-    if min_sqnr_db is not None and verdict.missing_db > policy.MARGIN_DB:
+    if min_sqnr_db is not None and verdict.sqnr_db < min_sqnr_db:
         for group in groups(module.graph):
             if group.precision != "float" and not group.choice.fixed:
                 group.head.meta["choice"] = group.choice.in_float(f"{verdict.cause}.")
         return insert_quant_dequant(module)
     if min_sqnr_db is None and verdict.sqnr_db < policy.FLOOR_DB:
-        if verdict.budget is _UNLIMITED and not verdict.sqnr_db > first.sqnr_db + _WORTH_KEEPING_DB:
+        if verdict.is_firm and not verdict.sqnr_db > first.sqnr_db + _WORTH_KEEPING_DB:
             plan.restore(cheap)
             reference, verdict = _judge(module, plan, outputs, min_sqnr_db)
         module.meta["notes"] = (*module.meta.get("notes", ()), _below_floor(verdict))
@@ -81,10 +82,16 @@ class _Plan:
         layers = weighted_layers(module)
         self._multiply_adds = sum(layer.choice.multiply_adds for layer in layers) or 1
         self.weights = sum(layer.weight.numel() for layer in layers)
+        self._prices = {(x, rung): self._price(x, rung) for x in units for rung in x.noises}
 
     @property
     def noise(self) -> float:
         return sum(unit.noises[rung] for unit, rung in self.rungs.items())
+
+    @property
+    def spent(self) -> Budget:
+        prices = [self._prices[each] for each in self.rungs.items()]
+        return Budget(sum(x.time for x in prices), sum(x.multiply_adds for x in prices))
 
     def copy(self) -> tuple[dict[Unit, Rung], dict[Unit, str]]:
         return dict(self.rungs), dict(self.reasons)
@@ -112,29 +119,37 @@ class _Plan:
     def reduce_noise(self, step_db: float, verdict: _Verdict, spares_speed: bool) -> bool:
         """Returns whether anything was raised.
 
-        With `spares_speed`, no time is spent on noise that the layers left alone would drown.
+        A moderate budget is tried first. With `spares_speed`, no time is spent on noise that the
+        layers left alone would drown.
         """
         before, goal = dict(self.rungs), self.noise * _noise(step_db)
         if spares_speed:
             goal = max(goal, 1.25 * sum(min(unit.noises.values()) for unit in self.rungs))
-        while (needed := self.noise - goal) > 0 and (raises := [*self._raises(verdict.budget)]):
-            self._take(max(raises, key=lambda x: min(x.gain, needed) / x.time), verdict.cause)
+        start = self.copy()
+        self._reach(goal, policy.MODERATE, verdict.cause)
+        if verdict.is_firm and self.noise > goal:
+            self.restore(start)
+            self._reach(goal, _UNLIMITED, verdict.cause)
         return self.rungs != before
+
+    def _reach(self, goal: float, budget: Budget, cause: str) -> None:
+        while (needed := self.noise - goal) > 0 and (raises := [*self._raises(budget)]):
+            self._take(max(raises, key=lambda x: min(x.gain, needed) / x.time), cause)
 
     def _raises(self, budget: Budget) -> Iterator[_Raise]:
         """Those that gain something and fit in the budget. Times are shares of the whole."""
-        spent = [self._spent(unit, rung) for unit, rung in self.rungs.items()]
-        time, work = (sum(column) for column in zip((0, 0), *spent, strict=True))
-        for (unit, present), own in zip(self.rungs.items(), spent, strict=True):
+        time, work = self.spent
+        for unit, present in self.rungs.items():
+            own = self._prices[unit, present]
             for rung, noise in unit.noises.items():
                 gain = unit.noises[present] - noise
                 if gain > 0:
-                    then = self._spent(unit, rung)
-                    more_time, more_work = then.time - own.time, then[1] - own[1]
+                    then = self._prices[unit, rung]
+                    more_time, more_work = (a - b for a, b in zip(then, own, strict=True))
                     if time + more_time <= budget.time and work + more_work <= budget.multiply_adds:
                         yield _Raise(unit, rung, gain, max(more_time, 1e-9))
 
-    def _spent(self, unit: Unit, rung: Rung) -> Budget:
+    def _price(self, unit: Unit, rung: Rung) -> Budget:
         first = self._first[unit]
         leaves_int8 = first.precision == "int8" and rung.precision != "int8"
         work = sum(layer.choice.multiply_adds for layer in unit.layers) * leaves_int8
@@ -164,18 +179,22 @@ def _judge(
         differences = [Difference(noise=math.inf)]
     sqnr_db = min((each.sqnr_db for each in differences), default=math.inf)
     floor = policy.FLOOR_DB if min_sqnr_db is None else min_sqnr_db
-    missing = floor + policy.MARGIN_DB - sqnr_db if sqnr_db < math.inf else 0.0
+    is_large = plan.weights >= policy.LARGE_WEIGHTS
+    aim = floor + (policy.MARGIN_DB if is_large else policy.SMALL_MARGIN_DB)
+    missing = aim - sqnr_db if sqnr_db < math.inf else 0.0
     cause = f"the output is to have at least {floor:g} dB"
     if min_sqnr_db is not None:
-        return reference, _Verdict(sqnr_db, missing, _UNLIMITED, cause)
-    short = [each for each in differences if each.sqnr_db < floor + policy.MARGIN_DB]
-    if short and not (plan.weights >= policy.LARGE_WEIGHTS and all(map(_still_agrees, short))):
-        return reference, _Verdict(sqnr_db, missing, _UNLIMITED, cause)
+        return reference, _Verdict(sqnr_db, missing, True, cause)
+    short = [each for each in differences if each.sqnr_db < aim]
+    is_moderate = all(map(operator.le, plan.spent, policy.MODERATE))
+    if short and not (is_large and is_moderate and all(map(_still_agrees, short))):
+        return reference, _Verdict(sqnr_db, missing, True, cause)
+    missing += floor + policy.CLASSIFIER_MARGIN_DB - aim
     divergence = max((each.divergence for each in differences), default=0.0)
     excess_db = 10 * math.log10(divergence / policy.MOST_DIVERGENCE) if divergence else -math.inf
     if excess_db > missing:
         cause = "the probabilities of the classes are to stay near the float model's"
-    return reference, _Verdict(sqnr_db, max(missing, excess_db), policy.MODERATE, cause)
+    return reference, _Verdict(sqnr_db, max(missing, excess_db), False, cause)
 
 
 def _still_agrees(difference: Difference) -> bool:
@@ -185,7 +204,7 @@ def _still_agrees(difference: Difference) -> bool:
 
 
 def _below_floor(verdict: _Verdict) -> str:
-    if verdict.budget is _UNLIMITED:
+    if verdict.is_firm:
         why = (
             "Raising more layers does not help: the error comes from what the qconfig or the back "
             "end fixed, or the model is random."

@@ -11,8 +11,9 @@ class Budget(NamedTuple):
 
 
 FLOOR_DB = 25.0
-MARGIN_DB = 0.75
-"""Added to a floor, since other samples give other figures."""
+LARGE_WEIGHTS = 10**6
+MARGIN_DB, SMALL_MARGIN_DB = 0.75, 1.5
+"""Added to a floor, since other samples give other figures, the more so for a small model."""
 
 ENOUGH_DB = 40.0
 CHEAP_DB_PER_PERCENT = 0.25
@@ -25,8 +26,8 @@ NOISE_PER_NAT = 10 ** (-FLOOR_DB / 10) / MOST_DIVERGENCE
 
 MODERATE = Budget(time=0.3, multiply_adds=0.145)
 """The most that is spent on divergence, or on the floor of a large classifier that agrees."""
-LARGE_WEIGHTS = 10**6
 LEAST_AGREEMENT = 0.9
 LEAST_CONFIDENCE = 0.3
 """Embeddings can look like logits, but their top class stands out less than this."""
 CLASSIFIER_FLOOR_DB = 18.0
+CLASSIFIER_MARGIN_DB = 0.25

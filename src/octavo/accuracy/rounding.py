@@ -15,6 +15,7 @@ from octavo.graph.choice import QuantizedWeight
 from octavo.graph.weights import dequantize, within_bounds
 
 _BLOCK = 512
+_MOST_MOMENTS = 2**23
 _RUN = 32
 _CHANNELS_AT_ONCE = 8192
 _MOST_CHECKED_ROWS = 160
@@ -114,7 +115,8 @@ class _Rounder:
 
     def __init__(self, rows: Tensor, taps: int) -> None:
         self.groups, count, self.depth = rows.shape
-        blocks = -(-self.depth // max(taps, min(_BLOCK, max(_RUN, count))))
+        affordable = _MOST_MOMENTS // (self.groups * self.depth)
+        blocks = -(-self.depth // max(taps, _RUN, min(_BLOCK, count, affordable)))
         self.width = taps * -(-self.depth // (taps * blocks))
         columns = self._in_blocks(rows)
         moments = columns.mT @ columns

@@ -17,6 +17,7 @@ _MIND_LAYOUT = {
     aten.as_strided.default,
     aten.view_as_complex.default,
     aten.max_pool3d.default,
+    aten.max_pool3d_with_indices.default,
     aten.avg_pool3d.default,
     aten.adaptive_avg_pool3d.default,
 }

@@ -32,7 +32,7 @@ class Allowance(NamedTuple):
 _FITTING = Allowance(samples=16, multiply_adds=6e10, pieces=96)
 _RANGING = Allowance(samples=16, multiply_adds=7e10, pieces=96)
 _CHECKING = Allowance(samples=12, multiply_adds=4e10, pieces=32)
-ONE_LOOK = Allowance(samples=1, multiply_adds=2e9, pieces=8)
+ONE_LOOK = Allowance(samples=1, multiply_adds=5e8, pieces=8)
 
 
 class Shares(NamedTuple):

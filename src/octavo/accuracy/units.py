@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -42,10 +41,10 @@ class LayerUnit:
         self.products, self.sites = products, sites
         self.layers = [product.layer for product in products]
         self._biases = [layer.bias for layer in self.layers]
-        self._first = [layer.choice for layer in self.layers]
-        self._rungs = [rung_of(layer) for layer in self.layers]
+        self._first = {layer: layer.choice for layer in self.layers}
+        self._rungs = {layer: rung_of(layer) for layer in self.layers}
         weights = self._fit()
-        lowest = min(self._rungs, key=LADDER.index, default=FLOAT)
+        lowest = min(self._rungs.values(), key=LADDER.index, default=FLOAT)
         inputs = sum(map(site_noise, sites))
         self.noises = {lowest: inputs + sum(weights)}
         finer = sum(noise * _finer(x) for noise, x in zip(weights, products, strict=True))
@@ -67,19 +66,20 @@ class LayerUnit:
         return noises
 
     def _at(self, rung: Rung) -> list[tuple[Layer, Rung]]:
-        """No layer goes below the rung that it started on."""
-        rungs = (max(own, rung, key=LADDER.index) for own in self._rungs)
-        return list(zip(self.layers, rungs, strict=True))
+        """No layer goes below the rung that it started on, and a fixed one stays there."""
+        return [
+            (layer, own if layer.fixed else max(own, rung, key=LADDER.index))
+            for layer, own in self._rungs.items()
+        ]
 
     def _can_reach(self, rung: Rung) -> bool:
-        return all(not x.fixed and x.can_run_as(own.precision) for x, own in self._at(rung))
+        movable = [(layer, own) for layer, own in self._at(rung) if not layer.fixed]
+        return bool(movable) and all(layer.can_run_as(own.precision) for layer, own in movable)
 
     def _set(self, rung: Rung, reason: str) -> None:
-        for (layer, own), first, start in zip(
-            self._at(rung), self._first, self._rungs, strict=True
-        ):
-            layer.choice = replace(first, pinned_weight=None)
-            if own != start:
+        for layer, own in self._at(rung):
+            layer.choice = self._first[layer]
+            if own != self._rungs[layer]:
                 layer.set_precision(own.precision, reason, input_range=self._wide_range(layer, own))
 
     def _wide_range(self, layer: Layer, rung: Rung) -> tuple[float, float] | None:
