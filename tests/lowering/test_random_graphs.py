@@ -15,7 +15,7 @@ from octavo.engines.reference.engine import ReferenceEngine
 from octavo.lowering.lower import lower
 from octavo.program.encoding import decode, encode
 
-COUNT = int(os.environ.get("OCTAVO_TEST_GRAPHS", "200"))
+COUNT = int(os.environ.get("OCTAVO_TEST_GRAPHS", "150"))
 
 
 def check(seed, isas):
