@@ -226,6 +226,44 @@ def test_indexing():
     check(function, TOKENS)
 
 
+def test_scattering():
+    def function(x):
+        ids, rows = x.abs().long() % 5, torch.arange(x.shape[0])
+        put = x.index_put((rows, ids[:, 0, 0] % 2), x[0, 0])
+        added = x.index_put((rows * 0,), x, accumulate=True)
+        return (
+            put,
+            added,
+            x.scatter(2, ids[..., :1], 7),
+            x.scatter_add(-1, ids[:1], x),
+            x.prod(-1) / 1e6,
+        )
+
+    check(function, TOKENS)
+    check(lambda x: x.scatter(1, torch.arange(36, -1, -2)[None], x.flip(0)), ROWS)
+
+
+def test_sorting():
+    def function(x):
+        x = x * torch.ones(24)  # Fixes the axis.
+        tied = x.round().masked_fill(x > 4, math.nan)
+        orders = [tied.sort(stable=True, descending=flag) for flag in (False, True)]
+        return orders, x.topk(3), x.topk(2, 1, largest=False), x.topk(20), x.int().sort(stable=True)
+
+    check(function, TOKENS)
+
+
+def test_grid_sampling():
+    def function(x):
+        grid = x[:, :2].permute(0, 2, 3, 1) / 3
+        return [
+            F.grid_sample(x, grid, padding_mode=mode, align_corners=False)
+            for mode in ("zeros", "border")
+        ]
+
+    check(function, IMAGES)
+
+
 def test_sizes_as_numbers():
     def function(x):
         length = x.shape[1]
@@ -335,5 +373,5 @@ def test_pointwise_ops_fuse_into_the_product_before_them():
 
 
 def test_an_op_without_a_step_is_named():
-    with pytest.raises(Unsupported, match="sort"):
-        lower(capture(Function(lambda x: x.sort()[0]), torch.randn(3, 4)))
+    with pytest.raises(Unsupported, match="cummax"):
+        lower(capture(Function(lambda x: x.cummax(0)[0]), torch.randn(3, 4)))

@@ -32,6 +32,7 @@ class Rule(NamedTuple):
 
 REDUCTIONS = {
     "sum": Rule(1, ("int32", "int64", "float32")),
+    "product": Rule(1, ("int32", "int64", "float32")),
     "peak": Rule(1, ("int32", "int64", "float32")),
     "peak_group": Rule(1, _FLOAT),
 }

@@ -129,7 +129,19 @@ class Recurrence:
     backwards: bool = False
 
 
-Step: TypeAlias = Loop | Product | Pool | MatMul | Attention | Recurrence
+@dataclass(frozen=True)
+class Scatter:
+    """For each `i` in order, `output[index[i]]` becomes or gains `value[i]`, if it exists."""
+
+    kind: ClassVar[str] = "scatter"
+    name: str
+    index: View
+    value: View
+    output: View
+    accumulate: bool
+
+
+Step: TypeAlias = Loop | Product | Pool | MatMul | Attention | Recurrence | Scatter
 
 
 def total_dtype(step: Product | Pool) -> str:
@@ -162,4 +174,8 @@ def reads(step: Step) -> list[View]:
 
 
 def writes(step: Step) -> list[View]:
-    return [step.output] if isinstance(step, MatMul | Attention) else [s.view for s in stores(step)]
+    return (
+        [step.output]
+        if isinstance(step, MatMul | Attention | Scatter)
+        else [s.view for s in stores(step)]
+    )

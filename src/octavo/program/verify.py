@@ -24,6 +24,7 @@ from octavo.program.steps import (
     Pool,
     Product,
     Recurrence,
+    Scatter,
     Step,
     Store,
     reads,
@@ -273,6 +274,15 @@ class _Verifier:
             self.check_value(
                 store, shape, "float32", len(weight) // weight.shape[1] + len(step.stores)
             )
+
+    def check_scatter(self, step: Scatter) -> None:
+        index, value, output = step.index, step.value, step.output
+        self.need(len(index.shape) == len(output.shape) == 1, "an operand is no vector")
+        self.need(index.buffer is not None and index.dtype == "int64", "the index is not stored")
+        self.need(value.buffer is not None and value.shape == index.shape, "the values do not fit")
+        self.need(value.dtype == output.dtype, "a value is stored as another dtype")
+        self.need(not (step.accumulate and value.dtype == "bool"), "bools are added")
+        self.need(self.written[output.buffer] > 1, "the output is not filled first")
 
 
 def _holds(dtype: str, number: float) -> bool:

@@ -16,10 +16,11 @@ from octavo.engines.cpu.loops import loop_kernel
 from octavo.engines.cpu.matmuls import attention_kernel, matmul_kernel
 from octavo.engines.cpu.recurrence import recurrence_kernel
 from octavo.engines.cpu.runtime import Entry
+from octavo.engines.cpu.scatter import scatter_kernel
 from octavo.engines.cpu.winograd import suits_winograd, winograd_kernel
 from octavo.program.dims import Dim, Sizes, evaluate
 from octavo.program.program import Program, input_buffer
-from octavo.program.steps import Attention, Loop, MatMul, Pool, Recurrence, Step
+from octavo.program.steps import Attention, Loop, MatMul, Pool, Recurrence, Scatter, Step
 from octavo.program.verify import extent
 
 
@@ -37,6 +38,8 @@ def generate(step: Step, shop: Workshop, index: int) -> Kernel:
             return matmul_kernel(step, shop, index)
         case Attention():
             return attention_kernel(step, shop, index)
+        case Scatter():
+            return scatter_kernel(step, shop, index)
         case Recurrence():
             return recurrence_kernel(step, shop, index)
     if is_depthwise(step):

@@ -15,9 +15,13 @@ from octavo.program.views import ITEM_SIZES
 
 class Fold:
     def __init__(self, k: Kernel, node: Expr) -> None:
-        self.k, self.combine = k, operator.add if node.op == "sum" else k.maximum
         lowest = -math.inf if node.dtype == "float32" else np.iinfo(node.dtype).min
-        self.neutral = 0 if node.op == "sum" else lowest
+        folds: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
+            "sum": (operator.add, 0),
+            "product": (operator.mul, 1),
+            "peak": (k.maximum, lowest),
+        }
+        self.k, (self.combine, self.neutral) = k, folds[node.op]
         self.lanes = k.variable(k.value(self.neutral, node.dtype, CHUNK))
 
     def add(self, value: Value, chunk: Chunk) -> None:

@@ -14,7 +14,16 @@ from octavo.program.dims import Shape, Sizes, evaluate
 from octavo.program.expr import CHECKS, ROW_OPS, Expr
 from octavo.program.functions import attention_weights
 from octavo.program.program import Program, input_buffer
-from octavo.program.steps import Attention, Loop, MatMul, Pool, Product, Recurrence, total_dtype
+from octavo.program.steps import (
+    Attention,
+    Loop,
+    MatMul,
+    Pool,
+    Product,
+    Recurrence,
+    Scatter,
+    total_dtype,
+)
 from octavo.program.verify import extent
 from octavo.program.views import View
 
@@ -186,3 +195,9 @@ class _Run:
             ]
             for store, state in zip(step.stores, states, strict=True):
                 self.array(store.view)[now] = state
+
+    def scatter(self, step: Scatter) -> None:
+        output = self.array(step.output)
+        for place, value in zip(self.array(step.index), self.array(step.value), strict=True):
+            if 0 <= place < len(output):
+                output[place] = output[place] + value if step.accumulate else value

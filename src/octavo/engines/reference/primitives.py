@@ -124,6 +124,7 @@ PRIMITIVES: dict[str, Callable[..., np.ndarray]] = {
     "eq": np.equal,
     "select": np.where,
     "sum": lambda x: _reduce(x, np.add, 0),
+    "product": lambda x: _reduce(x, np.multiply, 1),
     "peak": lambda x: _reduce(x, maximum, lowest(x.dtype)),
     "peak_group": _peak_group,
     "running_sum": _running_sum,

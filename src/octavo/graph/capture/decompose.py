@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -54,6 +55,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     for op in _WHOLE:
         if op in table:
             table.pop(op)
+    table.update(get_decompositions([aten.grid_sampler_2d.default]))  # Core ATen stops short of it.
     table[aten.index_put.default] = _masked_assignment
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
     renamed = {node: _renamed(node, table) for node in calls}

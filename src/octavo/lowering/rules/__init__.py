@@ -13,7 +13,9 @@ from octavo.lowering.rules import (
     recurrent,
     reductions,
     resizing,
+    scattering,
     sizes,
+    sorting,
 )
 
 __all__ = [
@@ -29,5 +31,7 @@ __all__ = [
     "recurrent",
     "reductions",
     "resizing",
+    "scattering",
     "sizes",
+    "sorting",
 ]

@@ -228,7 +228,9 @@ def _register_remainder(name: str, mode: str) -> None:
     def rule(c: Context, a: Any, b: Any) -> Lazy:
         def rest(x: Expr, y: Expr) -> Expr:
             quotient = _quotient(c, x, y, mode)
-            return fma(-quotient, y, x) if x.dtype == "float32" else x - quotient * y
+            if x.dtype != "float32":
+                return x - quotient * y
+            return select(quotient.equals(0.0), x, fma(-quotient, y, x))  # `y` may be infinite.
 
         return _arithmetic(c, rest, a, b)
 

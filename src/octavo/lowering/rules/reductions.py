@@ -84,6 +84,12 @@ def sum_over(c: Context, x: Any, axes: Axes = None, keep: bool = False, dtype: A
     return _in_dtype(c, result, dtype)
 
 
+@lowers("prod")
+def multiply(c: Context, x: Any, axes: Axes = None, keep: bool = False, dtype: Any = None) -> Lazy:
+    (result,) = reduce(c, _summable(c, x, dtype), axes, keep, lambda r: [apply("product", r.expr)])
+    return _in_dtype(c, result, dtype)
+
+
 @lowers("cumsum")
 def cumsum(c: Context, x: Any, axis: int, dtype: Any = None) -> Lazy:
     result = along(c, _summable(c, x, dtype), axis, lambda rows: apply("running_sum", rows.expr))
