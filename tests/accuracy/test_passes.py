@@ -142,6 +142,19 @@ def test_scales_do_not_pass_ops_that_they_would_change(between):
     assert sqnr_db(model(data[0]), refined(data[0])) > 30
 
 
+def test_equalization_passes_a_frozen_batch_norm():
+    def forward(m, x):
+        return m.second((m.first(x) * m.gains + m.offsets).relu())
+
+    gains = 300 ** torch.rand(16, 1, 1)
+    parts = {"gains": gains, "offsets": gains * torch.randn(16, 1, 1) / 4}
+    model = Model(forward, first=conv(32, 16), second=conv(16, 8), **parts)
+    model.second.weight /= gains
+    plain, refined, graph = plain_and_refined(model, batches(4, 32, 8, 8, count=9))
+    assert refined > max(32, plain + 8)
+    assert len(added_nodes(graph)) == 1  # The model's own.
+
+
 def test_a_tensor_that_is_also_an_output_keeps_its_scale():
     def forward(m, x):
         return (y := m.first(x).relu()), m.second(y)

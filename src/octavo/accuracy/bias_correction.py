@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from octavo.accuracy.products import Product
-from octavo.graph.weights import dequantize
 
 
 def correct_bias(product: Product, exact_bias: Tensor | None) -> None:
@@ -13,6 +12,6 @@ def correct_bias(product: Product, exact_bias: Tensor | None) -> None:
         return
     offsets = product.sensitivity.new_zeros(product.sensitivity.numel())
     if layer.precision != "float":
-        errors = product.as_matrices(layer.weight - dequantize(*layer.quantized_weight()))
-        offsets = (errors @ product.mean_input().mT).flatten()
+        errors = product.rounding_errors(layer.quantized_weight())
+        offsets = -(errors @ product.mean_input().mT).flatten()
     layer.set_bias(offsets if exact_bias is None else exact_bias + offsets)

@@ -13,9 +13,10 @@ from torch.fx import GraphModule, Node
 
 from octavo.accuracy.products import Product
 from octavo.accuracy.sites import channel_axis
-from octavo.graph.nodes import argument, aten, is_observer, op_names
+from octavo.graph.nodes import argument, aten, constant, is_observer, op_names
 
 _POINTWISE = {"relu", "leaky_relu", "prelu"}
+_WITH_CONSTANT = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor)
 _SPATIAL = ("max_pool", "avg_pool", "adaptive_avg_pool", "upsample_")
 
 
@@ -27,12 +28,15 @@ class Channels(NamedTuple):
 class ChannelMap:
     """`of[node]` are the channels of a tensor, and `locked` tells those that cannot be scaled.
 
-    `products` are the layers whose weights may change.
+    `products` are the layers whose weights may change. `offsets` are the nodes that add a
+    constant, as a frozen batch norm does: it must be scaled with their channels.
     """
 
     def __init__(self, module: GraphModule, products: Mapping[Node, Product]) -> None:
         self.of: dict[Node, Channels] = {}
         self.locked = torch.zeros(0, dtype=torch.bool)
+        self.offsets: list[Node] = []
+        self._module = module
         self._products, self._same = products, torch.zeros(0, dtype=torch.int64)
         for node in module.graph.nodes:
             if node.target is not aten.sym_size.int:
@@ -59,10 +63,21 @@ class ChannelMap:
         x: Any = argument(node, 0)
         if node.target is aten.cat.default:
             return self._joined(x, axis, (argument(node, 1) or 0) % len(node.meta["shape"]))
+        if node.target in _WITH_CONSTANT and self._is_per_channel(node, axis):
+            self.offsets += [node] * (node.target is not aten.mul.Tensor)
+            return self.of[x]
         if node.target is aten.add.Tensor:
             return self._merged(list(node.args[:2]), node)
         is_alone = isinstance(x, Node) and [*filter(self.of.get, node.all_input_nodes)] == [x]
         return self.of[x] if is_alone and _keeps_channels(node, x, axis) else None
+
+    def _is_per_channel(self, node: Node, axis: int) -> bool:
+        """Whether its second operand is a constant that varies along the channels alone."""
+        values, shape = constant(self._module, node.args[1]), node.meta["shape"]
+        if values is None or node.args[0] not in self.of or is_observer(node.all_input_nodes[1]):
+            return False
+        sizes = [1] * (len(shape) - values.dim()) + list(values.shape)
+        return node.all_input_nodes[0].meta["shape"] == shape and sizes[axis] == values.numel()
 
     def _joined(self, parts: list[Node], axis: int, along: int) -> Channels | None:
         if along != axis or any(self.of[x].axis != axis for x in parts if x in self.of):

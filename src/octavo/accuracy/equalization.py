@@ -10,7 +10,7 @@ from octavo.accuracy.channels import ChannelMap
 from octavo.accuracy.ranges import site_noise
 from octavo.accuracy.sites import Site, channel_axis
 from octavo.accuracy.survey import Survey
-from octavo.graph.nodes import is_observer, observer_at
+from octavo.graph.nodes import add_constant, constant, is_observer, observer_at
 
 _LEAST_GAIN = 1.05
 
@@ -32,6 +32,11 @@ def equalize(module: GraphModule, survey: Survey) -> None:
     for site in survey.sites:
         if (own := changed(site.node)) is not None:
             site.seen = site.seen.rescaled(own)
+    for node in channels.offsets:
+        if (own := changed(node)) is not None:
+            trailing = [1] * (len(node.meta["shape"]) - 1 - channels.of[node].axis)
+            offsets = torch.div(constant(module, node.args[1]), own.view(-1, *trailing))  # type: ignore[arg-type]
+            node.update_arg(1, add_constant(module, f"{node.name}_offsets", offsets, node))
     for node, product in products.items():
         if (own := changed(node.all_input_nodes[0])) is not None:
             product.rescale_inputs(own)

@@ -14,7 +14,7 @@ from octavo.accuracy.policy import NOISE_PER_NAT
 from octavo.accuracy.running import Inputs, run
 from octavo.graph.nodes import is_float, is_weighted
 
-_MOST_BYTES = 192 * 2**20
+_MOST_BYTES = 128 * 2**20
 
 
 @contextmanager

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from octavo.graph.choice import QuantizedWeight
 from octavo.graph.layers import Layer
 from octavo.graph.nodes import argument, aten
+from octavo.graph.weights import dequantize
 
 # A weight that several calls read is fitted to each apart, unless the copies would pass both.
 _MOST_COPIED_WEIGHTS = 100_000
@@ -80,6 +82,9 @@ class Product:
         """A weight's scales as [groups, outputs, 1]."""
         repeats = self.sensitivity.numel() // scales.numel()
         return scales.reshape(-1).repeat(repeats).view(self.groups, -1, 1)
+
+    def rounding_errors(self, weight: QuantizedWeight) -> Tensor:
+        return self.as_matrices(dequantize(*weight).sub_(self.layer.weight))
 
     def weight_gradient(self, x: Tensor, output_gradient: Tensor) -> Tensor:
         """As matrices, for the channels that `output_gradient` holds: alike many of each group."""

@@ -37,10 +37,12 @@ def refine_graph(
         exact, outputs = copy_sharing_constants(module), Outputs(module, shares.checking)
         quantized = [layer for layer in layers if layer.precision != "float"]
         survey = take_survey(module, quantized, shares, outputs)
+        has_own_ranges = not all(site.fixed or site.is_dynamic for site in survey.sites)
         reference = guard(module, _fit(module, survey), outputs, min_sqnr_db)
+        del survey
         samples = cutter.cut(outputs.pieces, 1)
         _record_own_errors(module, LayerErrors(exact, reference), cutter.within(ONE_LOOK, samples))
-        if not all(site.fixed or site.is_dynamic for site in survey.sites):
+        if has_own_ranges:
             module.meta["interface"] = with_input_limits(exact, reference, batches, samples[0])
     for layer in layers:
         _adopt_rounded_weight(layer)

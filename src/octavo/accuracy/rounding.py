@@ -12,7 +12,7 @@ from torch import Tensor
 
 from octavo.accuracy.products import Product
 from octavo.graph.choice import QuantizedWeight
-from octavo.graph.weights import dequantize, within_bounds
+from octavo.graph.weights import within_bounds
 
 _BLOCK = 512
 _MOST_MOMENTS = 2**23
@@ -46,19 +46,19 @@ def round_weight(product: Product) -> float:
         or not checking.numel()
         or not _is_symmetric(nearest)
     ):
-        return weight_noise(product, dequantize(*nearest), product.rows if layer.fixed else rows)
+        return _noise(product, nearest, product.rows if layer.fixed else rows)
     integers, scales = _compensated(product, nearest, fitting)
-    plain = weight_noise(product, dequantize(*nearest), checking)
+    plain = _noise(product, nearest, checking)
     params = nearest.params._replace(scale=scales.numpy())
-    noise = weight_noise(product, dequantize(integers, params), checking)
+    noise = _noise(product, QuantizedWeight(integers, params), checking)
     if not noise < plain:
         integers, scales = nearest.integers, torch.from_numpy(nearest.params.scale)
     layer.pin_weight(integers, scales)
     return min(plain, noise)
 
 
-def weight_noise(product: Product, weight: Tensor, rows: Tensor) -> float:
-    errors = product.as_matrices(weight - product.layer.weight)
+def _noise(product: Product, weight: QuantizedWeight, rows: Tensor) -> float:
+    errors = product.rounding_errors(weight)
     parts = errors.split(_CHANNELS_AT_ONCE, 1)
     squares = torch.cat([(part @ rows.mT).square_().mean(2) for part in parts], 1)
     return float((squares * product.sensitivity).sum())
@@ -85,7 +85,7 @@ def _compensated(product: Product, nearest: QuantizedWeight, rows: Tensor) -> tu
     integers, pending = nearest.integers.clone(), torch.ones(len(scales), dtype=torch.bool)
     for room in _ROOM:
         chosen, wider = pending.view(product.groups, -1).any(0), fitted(room)
-        steps = matrices[:, chosen] / product.per_output(wider)[:, chosen]
+        steps = matrices[:, chosen].div_(product.per_output(wider)[:, chosen])
         trial = rounder.round(steps, *limits).reshape(-1, *integers.shape[1:])
         channels = chosen.repeat(product.groups).nonzero().flatten()
         passed = within_bounds(trial, layer.bounds) & pending[channels]

@@ -17,10 +17,15 @@ from octavo.tensor.qparams import SMALLEST_SCALE, QParams
 _PAIR_MARGIN = 1
 _NORM_MARGIN = 2
 _GROWTH = 1.01
+_WEIGHTS_AT_ONCE = 2**20
 
 
 def bounded_scales(weight: Tensor, bounds: AccumulatorBounds) -> Tensor:
     """For each output channel, the smallest scale at which rounding cannot break a bound."""
+    return torch.cat([_bounded_scales(part, bounds) for part in _in_parts(weight)])
+
+
+def _bounded_scales(weight: Tensor, bounds: AccumulatorBounds) -> Tensor:
     # Measured in units of the largest weight, so that squares neither overflow nor vanish.
     peaks = weight.flatten(1).abs().amax(1).clamp_min(SMALLEST_SCALE)
     pair, norm = _extents(weight / ops.along(peaks, 0, weight))
@@ -31,7 +36,8 @@ def bounded_scales(weight: Tensor, bounds: AccumulatorBounds) -> Tensor:
 
 def within_bounds(integers: Tensor, bounds: AccumulatorBounds) -> Tensor:
     """For each output channel, whether its integers meet both bounds."""
-    pair, norm = _extents(integers.float())
+    extents = (_extents(part.float()) for part in _in_parts(integers))
+    pair, norm = map(torch.cat, zip(*extents, strict=True))
     return (pair <= bounds.pair_sum) & (norm <= bounds.weight_group_norm)
 
 
@@ -52,7 +58,9 @@ def quantize_weight(
     params = _raised(params, bounded_scales(_clipped(weight, params), bounds))
     while True:
         integers = quantize(weight, params)
-        passed = within_bounds(integers - _per_row(params.zero_point, weight), bounds)
+        is_centred = not params.zero_point.any()
+        centred = integers if is_centred else integers - _per_row(params.zero_point, weight)
+        passed = within_bounds(centred, bounds)
         if passed.all():
             return QuantizedWeight(integers, params)
         params = _raised(params, torch.tensor(params.scale) * torch.where(passed, 1, _GROWTH))
@@ -73,6 +81,11 @@ def dequantize(integers: Tensor, params: QParams) -> Tensor:
 
 def _tensors(params: QParams) -> tuple[Tensor, Tensor]:
     return torch.tensor(params.scale), torch.tensor(params.zero_point)
+
+
+def _in_parts(weight: Tensor) -> tuple[Tensor, ...]:
+    """A few channels at a time, since measuring them takes several copies."""
+    return weight.split(1 + _WEIGHTS_AT_ONCE // max(1, weight.shape[1:].numel()))
 
 
 def _extents(weight: Tensor) -> tuple[Tensor, Tensor]:
