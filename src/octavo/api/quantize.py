@@ -71,7 +71,7 @@ def quantize(
         floor, margins = min_sqnr_db, list(_MARGINS_DB)
         while True:
             progress.update(task, description="Refining")
-            refined = refine(prepared, data.kept, floor)
+            refined = refine(prepared, data, floor)
             if wanted is None:
                 del prepared
             progress.update(task, description="Compiling")

@@ -65,7 +65,9 @@ def refine(prepared: Staged, data: Any, min_sqnr_db: float | None = None) -> Sta
     The last quarter of `data` is set aside from fitting, to measure on.
     """
     _require(prepared, "observed")
-    calls = Calibration(Forward(prepared.meta["forward"]), data).kept
+    if not isinstance(data, Calibration):  # `quantize` has read and copied its batches already.
+        data = Calibration(Forward(prepared.meta["forward"]), data)
+    calls = data.kept
     with plain_inference():
         if (samples := prepared.meta.get("samples")) and not samples.kept:
             prepared = copy.deepcopy(prepared)
