@@ -9,7 +9,7 @@ from torch import nn
 import octavo
 from octavo import OctavoError
 from octavo.graph import ops
-from octavo.graph.layers import activation_observers, observers_paused, weighted_layers
+from octavo.graph.layers import weighted_layers
 
 
 def lanes(integers):
@@ -125,16 +125,6 @@ def test_pinned_weights_and_ranges_reach_the_reference_graph(residual):
     assert rows.args[1:] == (1.0, 1)
     assert torch.equal(reference.get_buffer(weight.args[0].target), integers.to(torch.int8))
     assert torch.equal(stem.fake_quantize_input(x), x.round().clamp_min(-1))
-
-
-def test_paused_observers_record_nothing(residual):
-    _, observed, x = residual
-    before = [each.high for each in activation_observers(observed)]
-    with observers_paused(observed):
-        observed(x * 100)
-    assert [each.high for each in activation_observers(observed)] == before
-    observed(x * 100)
-    assert activation_observers(observed)[0].high > before[0]
 
 
 def test_an_embedding_can_be_lowered_to_int8_but_no_further():

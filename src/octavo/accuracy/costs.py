@@ -27,6 +27,9 @@ _DEPTHWISE = dict(zip(LADDER, (4.0, 4.0, 4.5, 5.9, 6.0), strict=True))
 _PER_OUTPUT = 24.0
 _PER_INPUT = dict(zip(LADDER, (0.0, 0.0, 8.0, 16.0, 16.0), strict=True))
 
+NO_NORM_BOUND = 1024
+"""Above the norm of any group of int8 weights, so that only the pair bound is left."""
+
 _FEW_CHANNELS = 32
 _MOST_WINOGRAD_PAIRS = 256 * 256
 
@@ -55,4 +58,6 @@ def _factors(layer: Layer) -> dict[Rung, float]:
         return _SHALLOW
     is_plain = kernel == [3, 3] and {*stride, *dilation, groups} == {1}  # type: ignore[misc]
     suits = outputs >= _FEW_CHANNELS and outputs * channels <= _MOST_WINOGRAD_PAIRS
-    return _WINOGRAD if is_plain and suits else _DENSE
+    if is_plain and suits:
+        return _WINOGRAD
+    return _SHALLOW if layer.bounds and layer.bounds.weight_group_norm == NO_NORM_BOUND else _DENSE

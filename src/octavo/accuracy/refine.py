@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch.fx import GraphModule
 
-from octavo.accuracy.costs import BOUNDED, INT8, layer_time, rung_of
 from octavo.accuracy.equalization import equalize
 from octavo.accuracy.guard import guard
+from octavo.accuracy.idle_bounds import drop_idle_bounds, drop_idle_norms
 from octavo.accuracy.input_limits import with_input_limits
 from octavo.accuracy.layer_errors import LayerErrors
 from octavo.accuracy.outputs import Outputs, scores_exposed
@@ -30,7 +30,7 @@ def refine_graph(
     module = copy_sharing_constants(observed)
     layers = weighted_layers(module)
     quantize_tables(layers)
-    _drop_idle_bounds(layers)
+    drop_idle_bounds(layers)
     cutter = Cutter(module, batches)
     shares = cutter.share_out(batches)
     with scores_exposed(module):
@@ -50,18 +50,11 @@ def refine_graph(
     return module
 
 
-def _drop_idle_bounds(layers: list[Layer]) -> None:
-    """Some kernels are no faster with the accumulator bounds."""
-    for layer in layers:
-        is_open = rung_of(layer) == BOUNDED and not layer.fixed and layer.can_run_as("int8")
-        if is_open and layer_time(layer, INT8) <= layer_time(layer, BOUNDED):
-            layer.set_precision("int8", "")
-
-
 def _fit(module: GraphModule, survey: Survey) -> list[Unit]:
     equalize(module, survey)
     smooth(module, survey)
     choose_ranges(survey)
+    drop_idle_norms(survey)
     units: list[Unit] = [*layer_units(survey)]
     noise = sum(next(iter(unit.noises.values())) for unit in units)
     for table in survey.tables:

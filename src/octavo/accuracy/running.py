@@ -23,6 +23,16 @@ _MIND_LAYOUT = {
 }
 
 
+def prefers_channels_last(module: GraphModule) -> bool:
+    """PyTorch's convolutions are faster with channels last, and pass that layout on."""
+    targets = {node.target for node in module.graph.nodes}
+    return aten.convolution.default in targets and _MIND_LAYOUT.isdisjoint(targets)
+
+
+def with_channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+
+
 def run(module: GraphModule, inputs: Inputs, visit: Visitor | None = None) -> list[Tensor]:
     return list(_Visiting(module, visit).run(*inputs))
 
@@ -38,12 +48,11 @@ class _Visiting(Interpreter):
     def __init__(self, module: GraphModule, visit: Visitor | None) -> None:
         super().__init__(module)
         self.visit, self.extra_traceback = visit, False
-        # PyTorch's convolutions are faster with channels last, and pass that layout on.
-        self.channels_last = _MIND_LAYOUT.isdisjoint(node.target for node in self.graph.nodes)
+        self.channels_last = prefers_channels_last(module)
 
     def run_node(self, node: Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if self.channels_last and node.target is aten.convolution.default and args[0].dim() == 4:
-            args = (args[0].contiguous(memory_format=torch.channels_last), *args[1:])
+        if self.channels_last and node.target is aten.convolution.default:
+            args = (with_channels_last(args[0]), *args[1:])
         value = args[0] if is_observer(node) else getattr(self, node.op)(node.target, args, kwargs)
         return self.visit(node, args, value) if self.visit else value

@@ -1,5 +1,6 @@
 """A reference graph after lowering: one Program, or several with PyTorch ops between them."""
 
+import json
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from octavo.graph.sharing import copy_sharing_constants
 from octavo.lowering.context import Unsupported
 from octavo.lowering.lower import lower
 from octavo.lowering.segments import lower_in_segments
+from octavo.program.encoding import decode, encode
+from octavo.program.file import FORMAT_VERSION
 from octavo.program.program import Program
 
 
@@ -27,6 +30,20 @@ class ProgramRunner(nn.Module):
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         outputs = self.engine.run([tensor.numpy(force=True) for tensor in tensors])
         return [torch.from_numpy(output) for output in outputs]
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """The Program as tensors and text, or `state_dict` would hold nothing."""
+        program = self.engine.program
+        constants = {name: torch.tensor(array) for name, array in program.constants.items()}
+        return {
+            "version": FORMAT_VERSION,
+            "program": json.dumps(encode(program)),
+            "constants": constants,
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        constants = {name: tensor.numpy().copy() for name, tensor in state["constants"].items()}
+        self.engine = create_engine(decode(json.loads(state["program"]), constants))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProgramRunner, (self.engine.program,)

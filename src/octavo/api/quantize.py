@@ -4,7 +4,6 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Real
 from typing import Any
 
 from rich.console import Console
@@ -14,7 +13,7 @@ from octavo.accuracy.policy import FLOOR_DB
 from octavo.api.assembly import Assembly, why_not
 from octavo.api.batches import Calibration
 from octavo.api.quantized import QuantizedModel
-from octavo.api.stages import Staged, calibrate, convert, prepare, refine
+from octavo.api.stages import Staged, calibrate, check_floor, convert, prepare, refine
 from octavo.config.backend import BackendConfig
 from octavo.config.qconfig import QConfig, QConfigMapping
 from octavo.errors import OctavoError
@@ -39,8 +38,7 @@ def quantize(
     mappings of keyword arguments. `min_sqnr_db` is a floor for every float output. The model and
     the batches are left as they are.
     """
-    if min_sqnr_db is not None and (not isinstance(min_sqnr_db, Real) or math.isnan(min_sqnr_db)):
-        raise OctavoError(f"min_sqnr_db is {min_sqnr_db!r}, but it must be a number or None.")
+    check_floor(min_sqnr_db)
     model = as_module(model)
     with _progress() as progress:
         task = progress.add_task("Reading batches", total=None)

@@ -5,14 +5,18 @@ wherever one graph covers the model, and otherwise an `Assembly` of several.
 """
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from octavo.accuracy.refine import refine_graph
+from octavo.accuracy.running import prefers_channels_last, with_channels_last
 from octavo.accuracy.samples import set_aside
 from octavo.api.assembly import Assembly
 from octavo.api.batches import MEMORY_LIMIT, Calibration, read_batch
@@ -23,6 +27,7 @@ from octavo.api.splitting import cover
 from octavo.config.backend import BackendConfig
 from octavo.config.built_in import get_backend_config
 from octavo.config.qconfig import QConfig, QConfigMapping, as_mapping
+from octavo.errors import OctavoError
 from octavo.graph.capture import CapturedGraph
 from octavo.graph.capture.calls import Call, Forward
 from octavo.graph.capture.samples import Samples
@@ -65,6 +70,7 @@ def refine(prepared: Staged, data: Any, min_sqnr_db: float | None = None) -> Sta
     The last quarter of `data` is set aside from fitting, to measure on.
     """
     _require(prepared, "observed")
+    check_floor(min_sqnr_db)
     if not isinstance(data, Calibration):  # `quantize` has read and copied its batches already.
         data = Calibration(Forward(prepared.meta["forward"]), data)
     calls = data.kept
@@ -105,10 +111,19 @@ def convert(prepared: Staged) -> QuantizedModel:
     return QuantizedModel(body, final_report(body, samples.kept if samples else ()), reference.meta)
 
 
+def check_floor(min_sqnr_db: Any) -> None:
+    if min_sqnr_db is not None and (not isinstance(min_sqnr_db, Real) or math.isnan(min_sqnr_db)):
+        raise OctavoError(f"min_sqnr_db is {min_sqnr_db!r}, but it must be a number or None.")
+
+
 def calibrate(prepared: Staged, calls: Iterable[Call]) -> None:
+    relaid = isinstance(prepared, CapturedGraph) and prefers_channels_last(prepared)
     for call in calls:
+        args, kwargs = call.args, call.kwargs
         with torch.inference_mode(False), torch.no_grad():
-            prepared(*call.args, **call.kwargs)
+            if relaid:
+                args, kwargs = tree_map_only(Tensor, with_channels_last, (args, kwargs))
+            prepared(*args, **kwargs)
 
 
 def _graphs(staged: Staged) -> list[CapturedGraph]:

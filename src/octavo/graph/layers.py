@@ -5,8 +5,6 @@ here takes effect in `insert_quant_dequant`. `saved = layer.choice` and `layer.c
 undo a change of precision, of a pinned weight or of `sqnr_db`.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -45,19 +43,6 @@ def activation_observers(observed: GraphModule) -> list[Observer]:
     sites = (node for node in observed.graph.nodes if node.meta.get("observes") in roles)
     found = dict.fromkeys(nodes.observer_at(observed, node) for node in sites)
     return [each for each in found if each and not isinstance(each, DynamicObserver)]
-
-
-@contextmanager
-def observers_paused(observed: GraphModule) -> Iterator[None]:
-    """Run the graph without calibrating it."""
-    running = [observer for observer in activation_observers(observed) if observer.enabled]
-    for observer in running:
-        observer.enabled = False
-    try:
-        yield
-    finally:
-        for observer in running:
-            observer.enabled = True
 
 
 class Layer:
