@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,6 +53,14 @@ np.savez("out.npz", **octavo.load({saved.name!r})(*np.load("in.npz").values()))
     }
     for name, expected in create_engine(everything(), "reference")(*sample()).items():
         np.testing.assert_array_equal(np.load(tmp_path / "out.npz")[name], expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_a_file_of_version_1_keeps_its_bits(device):
+    kept = np.load(Path(__file__).with_name("version_1.npz"))
+    engine = octavo.load(Path(__file__).with_name("version_1.safetensors"), device)
+    for name, actual in engine(kept["ids"], kept["image"]).items():
+        np.testing.assert_array_equal(actual, kept[name], strict=True)
 
 
 def test_reading_keeps_the_whole_structure(saved):

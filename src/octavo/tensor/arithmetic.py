@@ -1,7 +1,5 @@
 """Quantizing and dequantizing arrays. Small ones stay in NumPy, which gives the same bits."""
 
-import functools
-
 import numpy as np
 
 from octavo.tensor.dtypes import qint32
@@ -9,6 +7,8 @@ from octavo.tensor.qparams import QParams
 
 # From this size a native call repays its overhead. The engines are imported only then.
 LARGE = 2**15
+
+_last: tuple[QParams | None, int, tuple[np.ndarray, ...]] = None, 0, ()
 
 
 @np.errstate(over="ignore")
@@ -19,9 +19,8 @@ def quantize_array(x: np.ndarray, params: QParams, device: str = "cpu") -> np.nd
         from octavo.tensor.kernels import run_quantize
 
         return run_quantize(x, params, device)
-    scale, zero_point = _broadcast(params, x.ndim)
-    steps = _unclamped(x, scale, zero_point)
-    low, high = _limits(params.quant_min, params.quant_max, steps.dtype)
+    inverse, zero_point, low, high = _operands(params, x.ndim)
+    steps = np.asarray(np.rint(x * inverse) + zero_point)
     np.maximum(np.minimum(steps, high, out=steps), low, out=steps)
     np.copyto(steps, zero_point, where=np.isnan(steps))
     return steps.astype(params.dtype.storage)
@@ -41,18 +40,25 @@ def dequantize_array(integers: np.ndarray, params: QParams, device: str = "cpu")
 @np.errstate(over="ignore")
 def is_unclamped(x: np.ndarray, params: QParams) -> np.ndarray:
     """Where quantizing `x` only rounds."""
-    steps = _unclamped(x.astype(np.float32, copy=False), *_broadcast(params, x.ndim))
+    inverse, zero_point, *_ = _operands(params, x.ndim)
+    steps = np.rint(x.astype(np.float32, copy=False) * inverse) + zero_point
     return np.asarray((params.quant_min <= steps) & (steps <= params.quant_max))
 
 
-@functools.lru_cache(64)
-def _limits(low: int, high: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """A ufunc takes as long to convert a Python number as to run on a small array."""
-    return np.array(low, dtype), np.array(high, dtype)
+def _operands(params: QParams, rank: int) -> tuple[np.ndarray, ...]:
+    """The inverse scale, the zero point and the limits, ready for ufuncs.
 
-
-def _unclamped(x: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
-    return np.asarray(np.rint(x * np.reciprocal(scale)) + zero_point)
+    Making them takes as long as quantizing a small array, so the last ones are kept.
+    """
+    global _last
+    if (last := _last)[0] is not params or last[1] != rank:
+        scale, zero_point = _broadcast(params, rank)
+        low, high = (
+            np.array(params.quant_min, zero_point.dtype),
+            np.array(params.quant_max, zero_point.dtype),
+        )
+        _last = last = params, rank, (np.reciprocal(scale), zero_point, low, high)
+    return last[2]
 
 
 def _broadcast(params: QParams, rank: int) -> tuple[np.ndarray, np.ndarray]:
