@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from octavo.engines.cpu.arena import allocate, assign_slots
+from octavo.engines.cpu.arena import allocate
 from octavo.engines.cpu.channelwise import depthwise_kernel, is_depthwise, pool_kernel
 from octavo.engines.cpu.compiler import function_address
 from octavo.engines.cpu.gemm import gemm_kernel
@@ -18,6 +18,7 @@ from octavo.engines.cpu.recurrence import recurrence_kernel
 from octavo.engines.cpu.runtime import Entry
 from octavo.engines.cpu.scatter import scatter_kernel
 from octavo.engines.cpu.winograd import suits_winograd, winograd_kernel
+from octavo.engines.slots import assign_slots
 from octavo.program.dims import Dim, Sizes, evaluate
 from octavo.program.program import Program, input_buffer
 from octavo.program.steps import Attention, Loop, MatMul, Pool, Recurrence, Scatter, Step
@@ -80,7 +81,7 @@ class Executable:
             shop.place(input_buffer(i)) for i in range(len(program.interface.inputs))
         ]
         self.output_places = [shop.place(output.buffer) for output in program.outputs]
-        self._steps: list[tuple[Dim, Schedule, Dim, int]] = []
+        self.steps: list[tuple[Dim, Schedule, Dim, int]] = []
         table: list[Dim] = [0] * (len(Entry) * len(program.steps))
         for index, step in enumerate(program.steps):
             packing = shop.packing_seconds
@@ -97,7 +98,7 @@ class Executable:
             row = index * len(Entry)
             table[row + Entry.KERNEL] = function_address(kernel.ir(), kernel.name, isa)
             table[row + Entry.ARGUMENTS] = 8 * len(table)
-            self._steps.append((extent(step), kernel.schedule, kernel.scratch_size, len(table)))
+            self.steps.append((extent(step), kernel.schedule, kernel.scratch_size, len(table)))
             table += kernel.arguments
         self._table = np.array([x if isinstance(x, int) else 0 for x in table], np.int64)
         self._formulas: dict[Dim, list[int]] = {}
@@ -109,13 +110,14 @@ class Executable:
             (set(slot.values()), [shop.place(name) for name in slot])
             for slot in assign_slots(program)
         ]
+        self.places = shop.places
         self.in_arena = np.zeros(len(shop.places), np.int64)
         self.in_arena[[place for _, places in self._slots for place in places]] = 1
-        self._arrays: dict[Hashable, np.ndarray] = _gather(shop.packed)
+        self.arrays: dict[Hashable, np.ndarray] = _gather(shop.packed)
         for name in program.constants.keys() & shop.places.keys():
-            self._arrays[name] = np.ascontiguousarray(program.constants[name])
+            self.arrays[name] = np.ascontiguousarray(program.constants[name])
         self._places = np.zeros(len(shop.places), np.int64)
-        for buffer, array in self._arrays.items():
+        for buffer, array in self.arrays.items():
             self._places[shop.place(buffer)] = array.ctypes.data
 
     def plan(self, sizes: Sizes, threads: int) -> Plan:
@@ -124,7 +126,7 @@ class Executable:
         for formula, positions in self._formulas.items():
             table[positions] = (size(formula) + 2**63) % 2**64 - 2**63  # A range may wrap.
         scratch_size = helpers = 0
-        for index, (elements, schedule, scratch, arguments) in enumerate(self._steps):
+        for index, (elements, schedule, scratch, arguments) in enumerate(self.steps):
             split = schedule(size, threads) if size(elements) else Split(0, 0)
             table[index * len(Entry) + Entry.TASKS] = split.tasks
             table[index * len(Entry) + Entry.SHARED] = split.shared

@@ -1,0 +1,41 @@
+"""Where temporaries live. Those that are never alive together share a slot of one arena."""
+
+from octavo.program.dims import Dim, typical
+from octavo.program.program import Program
+from octavo.program.steps import reads, writes
+from octavo.program.views import ITEM_SIZES
+
+
+def assign_slots(program: Program) -> list[dict[str, Dim]]:
+    """Each slot's temporaries with their sizes in bytes. Outputs get memory of their own."""
+    outputs = {output.buffer for output in program.outputs}
+    sizes = {
+        name: buffer.size * ITEM_SIZES[buffer.dtype]
+        for name, buffer in program.temporaries.items()
+        if name not in outputs
+    }
+    touched = [
+        dict.fromkeys(view.buffer for view in reads(step) + writes(step) if view.buffer in sizes)
+        for step in program.steps
+    ]
+    last_use = {name: index for index, names in enumerate(touched) for name in names}
+    slots: list[dict[str, Dim]] = []
+    home: dict[str, dict[str, Dim]] = {}
+    free: list[dict[str, Dim]] = []
+    for index, names in enumerate(touched):
+        for name in map(str, names):
+            if name not in home:
+                slot = _take_slot(free, typical(sizes[name]))
+                if not slot:
+                    slots.append(slot)
+                slot[name], home[name] = sizes[name], slot
+        free += [home[str(name)] for name in names if last_use[name] == index]
+    return slots
+
+
+def _take_slot(free: list[dict[str, Dim]], size: int) -> dict[str, Dim]:
+    """The free slot nearest in size; among equals the latest, which is likeliest to be cached."""
+    if not free:
+        return {}
+    misfits = [abs(max(map(typical, set(slot.values()))) - size) for slot in free]
+    return free.pop(min(reversed(range(len(free))), key=misfits.__getitem__))
