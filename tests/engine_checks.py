@@ -1,11 +1,10 @@
-"""Runs a Program on every engine and instruction set, on inputs that end at an unmapped page."""
+"""Runs a Program on every engine and instruction set, and between unmapped pages."""
 
-import ctypes
-import mmap
 from dataclasses import replace
 
 import numpy as np
 import other_machine
+from fences import run_fenced
 
 from octavo.engines.cpu import dots
 from octavo.engines.cpu.engine import CpuEngine
@@ -27,17 +26,6 @@ if "avx512vnni" not in available_isas():
     ALL_ISAS.append(WIDE_TILES)
 
 
-def guarded(array):
-    """A copy whose last byte is followed by a page that faults."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    block = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    protect = ctypes.CDLL(None).mprotect
-    assert protect(ctypes.c_void_p(block.ctypes.data + size), mmap.PAGESIZE, 0) == 0
-    copy = block[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
 def bits(array):
     """The array's bytes, with every NaN made the same."""
     if array.dtype.kind == "f":
@@ -53,8 +41,11 @@ def run_everywhere(program, *calls, isas=ALL_ISAS):
     for isa in isas:
         for threads in (1, 3) if isa in FASTEST else (2,):
             engine = CpuEngine(program, threads, isa)
-            outputs = [engine.run([guarded(array) for array in inputs]) for inputs in calls]
-            results.append((f"{isa.name} on {threads} threads", outputs))
+            where = f"{isa.name} on {threads} threads"
+            results.append((where, [engine.run(inputs) for inputs in calls]))
+            for side in ("after", "before") if threads == 1 else ("after",):
+                outputs = [run_fenced(engine, inputs, side) for inputs in calls]
+                results.append((f"{where}, with a fence {side} each buffer", outputs))
     for where, actual in results:
         for wanted, given in zip(expected, actual, strict=True):
             for want, got in zip(wanted, given, strict=True):
