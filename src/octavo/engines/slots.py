@@ -1,5 +1,7 @@
 """Where temporaries live. Those that are never alive together share a slot of one arena."""
 
+from collections.abc import Iterable
+
 from octavo.program.dims import Dim, typical
 from octavo.program.program import Program
 from octavo.program.steps import reads, writes
@@ -14,10 +16,15 @@ def assign_slots(program: Program) -> list[dict[str, Dim]]:
         for name, buffer in program.temporaries.items()
         if name not in outputs
     }
-    touched = [
-        dict.fromkeys(view.buffer for view in reads(step) + writes(step) if view.buffer in sizes)
-        for step in program.steps
-    ]
+    used = [[view.buffer for view in reads(step) + writes(step)] for step in program.steps]
+    return share_slots(sizes, used)
+
+
+def share_slots(
+    sizes: dict[str, Dim], used: Iterable[Iterable[str | None]]
+) -> list[dict[str, Dim]]:
+    """Slots for the buffers of `sizes`. `used` names those that each step in turn touches."""
+    touched = [dict.fromkeys(name for name in names if name in sizes) for names in used]
     last_use = {name: index for index, names in enumerate(touched) for name in names}
     slots: list[dict[str, Dim]] = []
     home: dict[str, dict[str, Dim]] = {}
