@@ -42,8 +42,8 @@ def fenced(array, side="after"):
 def run_fenced(engine, inputs, side):
     """What `engine.run(inputs)` gives, a step at a time."""
     executable, program = engine._executable, engine._executable.program
-    sizes = engine.sizes([x.shape for x in inputs])
-    plan = executable.plan(sizes, engine.threads)
+    plan = engine.plan(tuple(x.shape for x in inputs))
+    sizes = plan.sizes
     given = {input_buffer(index): x for index, x in enumerate(inputs)} | executable.arrays
     memory = {name: fenced(array, side) for name, array in given.items()}
     for name, buffer in program.temporaries.items():
@@ -55,13 +55,13 @@ def run_fenced(engine, inputs, side):
     places = np.array([memory[name].ctypes.data for name in executable.places], np.int64)
     counters = np.zeros((plan.threads + 1) * LINE, np.uint8)
     job[[Job.TABLE, Job.PLACES, Job.COUNTERS]] = [x.ctypes.data for x in (table, places, counters)]
-    job[[Job.STEPS, Job.THREADS]] = 1, plan.threads
-    for index, (_, _, scratch_size, _) in enumerate(executable.steps):
+    job[[Job.STEPS, Job.STOP, Job.THREADS]] = 1, 1, plan.threads
+    for index, step in enumerate(executable.steps):
         table[: len(Entry)] = plan.table[index * len(Entry) :][: len(Entry)]
         if table[Entry.TASKS]:
-            scratch = fenced_rows(plan.threads, evaluate(scratch_size, sizes), side)
+            scratch = fenced_rows(plan.threads, evaluate(step.scratch_size, sizes), side)
             job[[Job.SCRATCH, Job.SCRATCH_STRIDE]] = scratch.ctypes.data, scratch.strides[0]
             run_job(job.ctypes.data, plan.threads)
             assert job[Job.FAULT] == -1, f"a check failed in step {index}"
     outputs = zip(program.outputs, plan.outputs, strict=True)
-    return [memory[output.buffer].reshape(shape) for output, (shape, _) in outputs]
+    return [memory[output.buffer].reshape(shape) for output, (_, shape, _) in outputs]

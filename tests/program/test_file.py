@@ -31,7 +31,11 @@ def saved(tmp_path):
 def rewrite(path, structure, version=file.FORMAT_VERSION):
     """Save another structure with a checksum that is right."""
     text, constants = json.dumps(structure), everything().constants
-    header = {"version": str(version), "program": text, "checksum": file._checksum(text, constants)}
+    header = {
+        "version": str(version),
+        "program": text,
+        "checksum": file._checksum(text, constants)[0],
+    }
     safetensors.numpy.save_file(constants, path, {f"octavo.{k}": v for k, v in header.items()})
 
 

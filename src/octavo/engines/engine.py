@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from octavo.engines.budget import Budget
 from octavo.errors import OctavoError
 from octavo.program.dims import Sizes, evaluate
 from octavo.program.input_limits import check_limits, has_limits
 from octavo.program.input_sizes import check_conditions, read_sizes
+from octavo.program.interface import Input
 from octavo.program.program import Program
 from octavo.program.verify import verify
 
@@ -25,6 +27,7 @@ class Engine(ABC):
     def __init__(self, program: Program) -> None:
         self.program = program
         self._obligations = verify(program)
+        self.budget = Budget(program)
         self._dtypes = [np.dtype(spec.dtype) for spec in program.interface.inputs]
         self._signature = program.interface.signature
         inputs = list(enumerate(program.interface.inputs))
@@ -55,20 +58,28 @@ class Engine(ABC):
         """Flat inputs to flat outputs, which are new arrays."""
         if len(inputs) != len(self._dtypes):
             raise OctavoError(f"The model takes {len(self._dtypes)} tensors, not {len(inputs)}.")
-        arrays: list[np.ndarray] = []
-        for array, dtype in zip(inputs, self._dtypes, strict=True):
-            if not isinstance(array, np.ndarray) or array.dtype != dtype:
-                raise self._wrong_dtype(len(arrays), getattr(array, "dtype", type(array).__name__))
-            arrays.append(array if array.flags.c_contiguous else np.ascontiguousarray(array))
-        for index, spec in self._limited:
-            check_limits(spec, arrays[index])
+        arrays = [*inputs]
         try:
+            for index, dtype in enumerate(self._dtypes):
+                array = arrays[index]
+                if not isinstance(array, np.ndarray) or array.dtype != dtype:
+                    raise self._wrong_dtype(index, getattr(array, "dtype", type(array).__name__))
+                # Native code trusts the shape, which a subclass could misstate.
+                if type(array) is not np.ndarray or not array.flags.c_contiguous:
+                    arrays[index] = np.asarray(array, order="C")
+            for index, spec in self._limited:
+                if not self._is_within_limits(spec, arrays[index]):
+                    check_limits(spec, arrays[index])
             return self._execute(arrays)
         except MemoryError as error:
             shapes = ", ".join(str(array.shape) for array in arrays)
             raise OctavoError(
                 f"Inputs of shape {shapes} need more memory than is free. Use smaller batches."
             ) from error
+
+    def _is_within_limits(self, spec: Input, values: np.ndarray) -> bool:
+        """A quick test that an engine may offer. False leaves it to `check_limits`."""
+        return False
 
     @abstractmethod
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
@@ -81,6 +92,7 @@ class Engine(ABC):
         check_conditions(
             (x.condition for x in self._obligations if evaluate(x.extent, sizes)), sizes
         )
+        self.budget.check_operations(sizes)
         return sizes
 
     def _to_numpy(self, index: int, value: Any) -> Any:

@@ -14,7 +14,7 @@ def load(path: str | os.PathLike[str], device: str = "cpu", threads: int | None 
     `device` is "cpu", or "reference" for the slow NumPy engine that defines the bits.
     `threads` defaults to `OCTAVO_THREADS`, or else to the cores that this process may use.
     """
-    return create_engine(read_program(path), device, threads)
+    return create_engine(read_program(path, keep_open=True), device, threads)
 
 
 def create_engine(program: Program, device: str = "cpu", threads: int | None = None) -> Engine:

@@ -237,6 +237,8 @@ def _add(a: Dim, b: Dim) -> Dim:
 
 @lru_cache(maxsize=16384)
 def _multiply(a: Dim, b: Dim) -> Dim:
+    if len(_terms(a)) * len(_terms(b)) > 16 * _MOST_TERMS:  # Products of products would not end.
+        raise OverflowError("a size is too long a formula")
     terms: dict[Monomial, int] = {}
     for left, left_factor in _terms(a):
         for right, right_factor in _terms(b):
@@ -301,7 +303,7 @@ def from_data(data: Any) -> Dim:
         raise ValueError("a size is neither an integer nor a short formula")
     terms: dict[Monomial, int] = {}
     for factor, *atoms in data:
-        if type(factor) is not int or len(atoms) > _HIGHEST_DEGREE:
+        if type(factor) is not int or abs(factor) >= 2**63 or len(atoms) > _HIGHEST_DEGREE:
             raise ValueError("a size has a malformed term")
         terms[tuple(sorted(map(_atom_from_data, atoms), key=_show))] = factor
     return _normalize(terms)

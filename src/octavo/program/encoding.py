@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -40,7 +40,7 @@ def encode(program: Program) -> dict[str, Any]:
     return {**parts, **encoder.tables, "metadata": program.metadata}
 
 
-def decode(data: Any, constants: dict[str, np.ndarray]) -> Program:
+def decode(data: Any, constants: Mapping[str, np.ndarray]) -> Program:
     """Raises ValueError, TypeError or LookupError where `data` is not what `encode` writes."""
     tables: dict[type, list[Any]] = {Formula: [*map(dims.from_data, data["formulas"])]}
     for kind in (View, Expr):

@@ -1,9 +1,10 @@
 """One Program in one safetensors file. `docs/file-format.md` describes it."""
 
+import contextlib
 import json
 import os
-import uuid
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,24 +13,30 @@ from safetensors.numpy import save
 
 from octavo.errors import OctavoError
 from octavo.program.encoding import decode, encode
+from octavo.program.limits import MOST_HEADER_BYTES
 from octavo.program.program import Program
+from octavo.program.stored import StoredConstants
 from octavo.program.verify import verify
 
 FORMAT_VERSION = 1
 _MALFORMED = (ValueError, TypeError, LookupError, RecursionError, OverflowError)
+_SMALLEST_KEPT_OPEN = 1 << 20
 
 
 def write_program(program: Program, path: str | os.PathLike[str]) -> None:
     """Replace the file at `path` in one step, so that a failure leaves the old one whole."""
     _check_path(path)
     structure = json.dumps(encode(program), separators=(",", ":"))
+    constants = dict(program.constants)
     header = {
         "octavo.version": str(FORMAT_VERSION),
         "octavo.program": structure,
-        "octavo.checksum": _checksum(structure, program.constants),
+        "octavo.checksum": _checksum(structure, constants)[0],
     }
+    content = save(constants, header)
+    _check_header_size(content, f"Cannot save to {path}: the model", "Save it in parts.")
     target = Path(os.path.realpath(path))
-    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
+    draft = target.parent / f".{os.urandom(16).hex()}.tmp"
     try:
         if target.exists() and not target.is_file():
             raise OctavoError(f"Cannot save to {path}: it is not a regular file. Name a file.")
@@ -37,7 +44,7 @@ def write_program(program: Program, path: str | os.PathLike[str]) -> None:
             with draft.open("xb") as file:
                 if target.exists():
                     draft.chmod(target.stat().st_mode)
-                file.write(save(program.constants, header))
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
@@ -47,26 +54,39 @@ def write_program(program: Program, path: str | os.PathLike[str]) -> None:
         raise OctavoError(
             f"Cannot save to {path}: {error.strerror}. Choose a writable folder with free space."
         ) from error
+    with contextlib.suppress(OSError):  # So that the new name outlasts a loss of power.
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
-def read_program(path: str | os.PathLike[str]) -> Program:
-    """Read and verify a saved model."""
+def read_program(path: str | os.PathLike[str], keep_open: bool = False) -> Program:
+    """Read and verify a saved model. With `keep_open`, a large one has `StoredConstants`."""
     _check_path(path)
     if not os.path.isfile(path):
         raise OctavoError(f"There is no file at {path}. Give the path of a saved Octavo model.")
     try:
-        with safe_open(path, framework="numpy") as file:
-            header = file.metadata() or {}
-            _check_version(header.get("octavo.version"), path)
-            names = file.keys()
-            constants = {name: file.get_tensor(name) for name in names}
+        with open(path, "rb") as start:
+            _check_header_size(start.read(9), str(path), "Copy or save it again.")
+        # Not mapped, or a file that is cut short meanwhile would crash the process.
+        file = safe_open(path, framework="numpy", backend="pread")
+        header, names = file.metadata() or {}, file.keys()
+        _check_version(header.get("octavo.version"), path)
+        arrays = {name: file.get_tensor(name) for name in names}
         structure = header["octavo.program"]
-        if header["octavo.checksum"] != _checksum(structure, constants):
+        checksum, marks = _checksum(structure, arrays)
+        if header["octavo.checksum"] != checksum:
             raise ValueError("its checksum does not match")
+        keep_open &= sum(array.nbytes for array in arrays.values()) >= _SMALLEST_KEPT_OPEN
+        constants = StoredConstants(arrays, marks, file.get_tensor, path) if keep_open else arrays
         program = decode(json.loads(structure), constants)
         verify(program)
     except OSError as error:
         raise OctavoError(f"Cannot read {path}: {error}. Check its permissions.") from error
+    except MemoryError as error:
+        raise OctavoError(f"{path} needs more memory than is free. Free some.") from error
     except (SafetensorError, *_MALFORMED) as error:
         raise OctavoError(
             f"{path} is damaged or is not an Octavo model ({error}). Copy or save it again."
@@ -81,11 +101,22 @@ def _check_path(path: object) -> None:
         )
 
 
+def _check_header_size(start: bytes, subject: str, way_out: str) -> None:
+    size = int.from_bytes(start[:8], "little")
+    if start[8:9] == b"{" and size > MOST_HEADER_BYTES:
+        raise OctavoError(
+            f"{subject} has a header of {size:,} bytes, and the limit is {MOST_HEADER_BYTES:,}. "
+            f"{way_out}"
+        )
+
+
 def _check_version(version: str | None, path: object) -> None:
     if version is None:
         raise OctavoError(
             f"{path} holds tensors but no Octavo model. Make one with `octavo quantize`."
         )
+    if not version.isdecimal() or int(version) < 1:
+        raise ValueError(f"its version is {version!r:.20}")
     if int(version) > FORMAT_VERSION:
         raise OctavoError(
             f"{path} has format version {version}, and this Octavo reads up to "
@@ -93,8 +124,11 @@ def _check_version(version: str | None, path: object) -> None:
         )
 
 
-def _checksum(structure: str, constants: dict[str, np.ndarray]) -> str:
-    checksum = zlib.crc32(structure.encode())
+def _checksum(
+    structure: str, constants: Mapping[str, np.ndarray]
+) -> tuple[str, dict[str, tuple[int, int]]]:
+    """The checksum, and its running value before and after each constant."""
+    checksum, marks = zlib.crc32(structure.encode()), {}
     for name in sorted(constants):
-        checksum = zlib.crc32(constants[name].data, checksum)
-    return f"{checksum:08x}"
+        marks[name] = checksum, (checksum := zlib.crc32(constants[name].data, checksum))
+    return f"{checksum:08x}", marks

@@ -1,5 +1,6 @@
 """A whole model as engines see it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from octavo.program.dims import Condition, Dim, Shape, product
 from octavo.program.interface import Interface
-from octavo.program.steps import Step
+from octavo.program.steps import Step, expressions
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,16 @@ class Program:
     """
 
     interface: Interface
-    constants: dict[str, np.ndarray]
+    constants: Mapping[str, np.ndarray]
     temporaries: dict[str, Buffer]
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
     conditions: tuple[Condition, ...] = ()
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Nodes go first, arguments before their users, or a long chain would recurse too deeply.
+        return _rebuild, ([*map(expressions, self.steps)], vars(self))
 
     def buffers(self) -> dict[str, Buffer]:
         inputs = enumerate(self.interface.inputs)
@@ -48,6 +53,10 @@ class Program:
             **{name: Buffer(x.dtype.name, x.size) for name, x in self.constants.items()},
             **self.temporaries,
         }
+
+
+def _rebuild(_: object, fields: dict[str, Any]) -> Program:
+    return Program(**fields)
 
 
 def input_buffer(index: int) -> str:

@@ -5,6 +5,7 @@ elsewhere an engine may compute as usual, or else store zeros (a Loop) or nothin
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, Literal, TypeAlias
 
 from octavo.program.dims import Shape
@@ -16,6 +17,10 @@ from octavo.program.views import View
 class Store:
     view: View
     value: Expr
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return nodes([self.value])
 
 
 @dataclass(frozen=True)
@@ -163,7 +168,7 @@ def stores(step: Step) -> tuple[Store, ...]:
 
 def expressions(step: Step) -> list[Expr]:
     """Every node of the step, in an order that engines use to number its checks."""
-    return nodes(store.value for store in stores(step))
+    return list(dict.fromkeys([node for store in stores(step) for node in store.nodes]))
 
 
 def reads(step: Step) -> list[View]:

@@ -86,6 +86,12 @@ def put_together(structure: Structure, tensors: Iterator[Any], own_classes: bool
     return dict(zip(structure.keys, values, strict=True))
 
 
+def slots(structure: Structure) -> list[Slot]:
+    if isinstance(structure, Group):
+        return [slot for item in structure.items for slot in slots(item)]
+    return [structure] if isinstance(structure, Slot) else []
+
+
 def slot_names(structure: Structure, name: str) -> Iterator[str]:
     if isinstance(structure, Slot):
         yield name

@@ -7,14 +7,15 @@ obligations, which an engine checks for each new shape before any step runs.
 import math
 from collections import Counter
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from octavo.errors import OctavoError
-from octavo.program import dims
+from octavo.program import dims, limits
 from octavo.program.accumulators import input_reach, sums_fit
 from octavo.program.dims import Condition, Dim, Shape, product
-from octavo.program.expr import OPS, ROW_OPS, Expr, nodes, varying
+from octavo.program.expr import OPS, ROW_OPS, Expr, varying
 from octavo.program.functions import LARGEST
 from octavo.program.program import Program
 from octavo.program.steps import (
@@ -27,16 +28,16 @@ from octavo.program.steps import (
     Scatter,
     Step,
     Store,
+    expressions,
     reads,
+    stores,
     total_dtype,
     writes,
 )
+from octavo.program.structure import slots
 from octavo.program.views import ITEM_SIZES, View
 
-MOST_ELEMENTS = 2**40
-MOST_AXES = 16
-MOST_NODES = 4096
-_LARGEST_WINDOW_FIELD = 2**30
+_INTEGERS = {x: range(np.iinfo(x).min, np.iinfo(x).max + 1) for x in ITEM_SIZES if "int" in x}
 _PRODUCT_DTYPES = {
     ("uint8", "int8"),
     ("int16", "int8"),
@@ -57,14 +58,33 @@ def extent(step: Step) -> Dim:
     return product(writes(step)[0].shape)
 
 
+_proofs: WeakKeyDictionary[Program, list[Obligation]] = WeakKeyDictionary()
+
+
 def verify(program: Program) -> list[Obligation]:
     """Raise OctavoError if `program` is malformed; otherwise return what is left to check."""
-    verifier = _Verifier(program)
-    verifier.check_edges()
-    for step in program.steps:
-        verifier.check_step(step)
-    verifier.check_outputs()
-    return list(verifier.obligations.values())
+    if program not in _proofs:
+        verifier = _Verifier(program)
+        verifier.check_size()
+        verifier.check_edges()
+        for step in program.steps:
+            verifier.check_step(step)
+        verifier.check_outputs()
+        _proofs[program] = list(verifier.obligations.values())
+    return _proofs[program]
+
+
+def is_filled(program: Program, buffer: str) -> bool:
+    """True only if one step surely writes every element of this temporary."""
+    size = program.temporaries[buffer].size
+    return any(
+        product(view.shape) == size == extent(step)
+        and view.permute(view.axis_order()).is_contiguous()
+        for step in program.steps
+        if not isinstance(step, Scatter) and getattr(step, "live", None) is None
+        for view in writes(step)
+        if view.buffer == buffer
+    )
 
 
 class _Verifier:
@@ -75,6 +95,7 @@ class _Verifier:
         self.written: Counter[str | None] = Counter()
         self.where = "the model"
         self.extent: Dim = 1
+        self.proved: set[object] = set()  # Layers repeat their shapes and strides.
 
     def need(self, fact: bool, fault: str) -> None:
         if not fact:
@@ -82,9 +103,22 @@ class _Verifier:
                 f"The model is malformed: in {self.where}, {fault}. Quantize and save it again."
             )
 
+    def at_most(self, count: int, limit: int, things: str) -> None:
+        if count > limit:
+            raise OctavoError(
+                f"The model is too large: {self.where} has {count:,} {things}, and the limit is "
+                f"{limit:,}. Split it into smaller models."
+            )
+
+    def is_new(self, fact: object) -> bool:
+        count = len(self.proved)
+        self.proved.add(fact)
+        return len(self.proved) > count
+
     def known(self, *sizes: Dim) -> None:
-        named = (dims.symbols(size) for size in sizes if not isinstance(size, int))
-        self.need(all(names <= self.symbols for names in named), "a size comes from no input")
+        for size in sizes:
+            if not isinstance(size, int) and self.is_new(size):
+                self.need(dims.symbols(size) <= self.symbols, "a size comes from no input")
 
     def at_least(self, size: Dim, bound: Dim, always: bool = False) -> None:
         gap, when = size - bound, 1 if always else self.extent
@@ -95,11 +129,25 @@ class _Verifier:
         self.obligations[when, gap] = Obligation(when, Condition(size, ">=", bound, self.where))
 
     def check_shape(self, shape: Shape) -> None:
-        self.need(len(shape) <= MOST_AXES, "a tensor has too many axes")
+        if not self.is_new(("shape", shape)):
+            return
+        self.at_most(len(shape), limits.MOST_AXES, "axes in a tensor")
         self.known(*shape)
         for size in shape:
             self.at_least(size, 0, always=True)
-        self.at_least(MOST_ELEMENTS, product(shape), always=True)
+        if isinstance(elements := product(shape), int):
+            self.at_most(elements, limits.MOST_ELEMENTS, "elements in a tensor")
+        self.at_least(limits.MOST_ELEMENTS, elements, always=True)
+
+    def check_size(self) -> None:
+        self.at_most(len(self.program.steps), limits.MOST_STEPS, "steps")
+        count = 0
+        for step in self.program.steps:
+            for store in stores(step):
+                count += len(store.nodes)
+                self.at_most(len(store.nodes), limits.MOST_NODES, "nodes in an expression")
+                self.at_most(count, limits.MOST_MODEL_NODES, "nodes or more")
+            self.at_most(len(expressions(step)), limits.MOST_STEP_NODES, "nodes in a step")
 
     def check_edges(self) -> None:
         program, inputs = self.program, self.program.interface.inputs
@@ -130,6 +178,8 @@ class _Verifier:
             buffer = self.buffers[output.buffer]
             whole = (buffer.dtype, buffer.size) == (output.dtype, product(output.shape))
             self.need(whole, "one does not match its buffer")
+        for output, slot in zip(outputs, slots(signature.output), strict=True):
+            self.need(not slot.is_number or product(output.shape) == 1, "a number has a shape")
 
     def check_step(self, step: Step) -> None:
         self.where = step.name or "the model's own forward"
@@ -148,28 +198,32 @@ class _Verifier:
         getattr(self, f"check_{step.kind}")(step)
 
     def check_view(self, view: View) -> None:
+        buffer = None if view.buffer is None else self.buffers.get(view.buffer)
+        self.need(view.buffer is None or buffer is not None, "a view has no such buffer")
+        if not self.is_new(
+            (buffer, view.dtype, view.shape, view.strides, view.offset, self.extent)
+        ):
+            return
         self.need(len(view.shape) == len(view.strides) > 0, "a view has the wrong number of axes")
         self.check_shape(view.shape)
         self.known(view.offset, *view.strides)
         for size in view.shape:
             self.at_least(size, 1)
-        if view.buffer is None:
+        if buffer is None:
             self.need(view.dtype == "int64", "a range is not int64")
             for number in (view.offset, *view.strides):
                 self.need(not isinstance(number, int) or abs(number) < 2**63, "a range overflows")
             return
-        buffer = self.buffers.get(view.buffer)
-        self.need(buffer is not None and buffer.dtype == view.dtype, "a view has no such buffer")
+        self.need(buffer.dtype == view.dtype, "a view has another dtype than its buffer")
         for size in (view.offset, *view.strides):
             self.at_least(size, 0)
-        self.at_least(self.buffers[view.buffer].size, view.last_index() + 1)
+        self.at_least(buffer.size, view.last_index() + 1)
 
     def check_value(self, store: Store, shape: Shape, total: str | None, totals: int = 1) -> None:
         self.need(store.value.dtype == store.view.dtype, "a value is stored as another dtype")
-        found = nodes([store.value])
-        self.need(len(found) <= MOST_NODES, "an expression is too long")
-        for node in found:
-            self.need(_is_well_typed(node, shape, total), f"a {node.op!r} node is ill-formed")
+        for node in store.nodes:
+            if not _is_well_typed(node, shape, total):
+                self.need(False, f"a {node.op!r:.40} node is ill-formed")
             self.need(total is None or node.op not in ROW_OPS, "an epilogue reduces")
             self.need(node.op != "total" or node.number in range(totals), "there is no such total")
 
@@ -193,13 +247,14 @@ class _Verifier:
         source, axes = step.input, len(step.input.shape) - 2
         self.need(source.buffer is not None and 0 <= axes <= 3, "the input has the wrong rank")
         self.need(isinstance(source.shape[-1], int), "the number of channels is not fixed")
+        self.at_most(dims.fixed(source.shape[-1]), limits.MOST_CHANNELS, "channels")
         self.need(source.has_dense_rows(), "the channels are not adjacent")
         for field, sizes in vars(step.window).items():
             self.need(len(sizes) == axes, f"the window's {field} has the wrong length")
             self.known(*sizes)
             for size in sizes:
-                self.at_least(size, -_LARGEST_WINDOW_FIELD if field == "padding" else 1)
-                self.at_least(_LARGEST_WINDOW_FIELD, size)
+                self.at_least(size, -limits.LARGEST_WINDOW_FIELD if field == "padding" else 1)
+                self.at_least(limits.LARGEST_WINDOW_FIELD, size)
         shape = (source.shape[0] * product(step.window.output), columns)
         self.need(step.store.view.shape == shape, "the output does not match the window")
         self.check_value(step.store, shape, total_dtype(step))
@@ -290,7 +345,7 @@ def _holds(dtype: str, number: float) -> bool:
         return not LARGEST < abs(number) < math.inf
     if dtype == "bool":
         return number in (0, 1)
-    return isinstance(number, int) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    return isinstance(number, int) and number in _INTEGERS[dtype]
 
 
 def _is_well_typed(node: Expr, shape: Shape, total: str | None) -> bool:

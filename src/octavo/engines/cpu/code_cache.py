@@ -1,11 +1,13 @@
 """Object code on disk. The cache only saves time, so whatever goes wrong with it is a miss."""
 
 import contextlib
+import functools
 import hashlib
 import os
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
+MOST_ENTRIES = 20_000  # About 100 MB.
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
@@ -17,7 +19,8 @@ def cache_folder() -> Path:
 
 def fetch(key: str) -> bytes | None:
     try:
-        content = (_private_folder() / key).read_bytes()
+        with _private_folder() as folder, open(os.open(key, os.O_RDONLY, dir_fd=folder), "rb") as f:
+            content = f.read()
     except (OSError, RuntimeError):
         return None
     digest, code = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
@@ -25,22 +28,43 @@ def fetch(key: str) -> bytes | None:
 
 
 def keep(key: str, code: bytes) -> None:
+    """An entry appears whole or not at all, so several processes may write it at once."""
+    draft, flags = f"{os.urandom(16).hex()}.tmp", os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with contextlib.suppress(OSError, RuntimeError):
-        folder = _private_folder()
-        with tempfile.NamedTemporaryFile(dir=folder) as draft:
-            draft.write(_digest(key, code) + code)
-            draft.flush()
-            os.replace(draft.name, folder / key)
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with _private_folder() as folder:
+            try:
+                with open(os.open(draft, flags, 0o600, dir_fd=folder), "wb") as file:
+                    file.write(_digest(key, code) + code)
+                os.replace(draft, key, src_dir_fd=folder, dst_dir_fd=folder)
+            except OSError:
+                os.unlink(draft, dir_fd=folder)
+            _trim_once(cache_folder())
 
 
-def _private_folder() -> Path:
-    """The cache holds code that will be run, so nobody else may be able to write to it."""
-    folder = cache_folder()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-        raise PermissionError(f"{folder} is not private")
-    return folder
+@contextlib.contextmanager
+def _private_folder() -> Iterator[int]:
+    """The cache holds code that will be run, so nobody else may be able to write to it.
+
+    It is used through the descriptor that was checked, since its path could be swapped.
+    """
+    folder = os.open(cache_folder(), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        status = os.fstat(folder)
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise PermissionError("the cache is not private")
+        yield folder
+    finally:
+        os.close(folder)
+
+
+@functools.cache
+def _trim_once(folder: Path) -> None:
+    """Drop the older half of a full cache. Only names that `keep` gives are touched."""
+    if len(os.listdir(folder)) > MOST_ENTRIES:
+        entries = sorted(folder.glob("[0-9a-f]" * 32 + "*"), key=lambda path: path.stat().st_mtime)
+        for path in entries[: -MOST_ENTRIES // 2]:
+            path.unlink(missing_ok=True)
 
 
 def _digest(key: str, code: bytes) -> bytes:

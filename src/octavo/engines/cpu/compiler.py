@@ -1,91 +1,148 @@
 """From LLVM IR to the address of a function, through a cache of object code on disk."""
 
+import contextlib
 import functools
 import hashlib
+import itertools
 import os
+import re
 import threading
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from octavo.engines.cpu import code_cache
-from octavo.engines.cpu.isa import Isa, host_features
+from octavo.engines.cpu import code_cache, codegen
+from octavo.engines.cpu.isa import Isa
+from octavo.engines.resources import usable_cores
+
+_MOST_COMPILERS = 8
+_MOST_UNUSED = 256  # Functions that stay linked with no engine, in case one wants them again.
 
 _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
 
-# Code stays for the life of the process, so it is never freed under a running thread. Equal
-# kernels are shared, so loading a model again adds nothing.
+
+def _generator_version() -> str:
+    """A digest of the generators' source, or "" if only their bytecode is installed."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(b"".join(sources)).hexdigest() if sources else ""
+
+
+_GENERATOR_VERSION = _generator_version()  # Now, since an upgrade may replace the files later.
+
+
+class Function:
+    """The function `name`, which `make_ir()` defines.
+
+    If the IR follows from `recipe` and from this package's source alone, give that: then it is
+    not even built when the cache has the code.
+    """
+
+    def __init__(
+        self, name: str, isa: Isa, make_ir: Callable[[], str], recipe: object = None
+    ) -> None:
+        self.name, self.isa, self.make_ir = name, isa, make_ir
+        by_recipe = recipe is not None and _GENERATOR_VERSION
+        content = re.sub(r" at 0x\w+", "", repr(recipe)) if by_recipe else make_ir()
+        text = f"{_GENERATOR_VERSION} {codegen.describe(isa)} {name} {content}"
+        self.key = hashlib.sha256(text.encode()).hexdigest()
+
+
+@dataclass(eq=False)
+class Code:
+    """A linked function. It may be freed once this object is gone."""
+
+    address: int
+
+
 _libraries: dict[str, llvm.ResourceTracker] = {}
+_in_use: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
+_permanent: set[Code] = set()
+_library_numbers = itertools.count()  # The linker never takes a name twice.
+
+
+def link(functions: Iterable[Function]) -> dict[str, Code]:
+    """The code of each function, by its key. Equal functions share it, across engines too."""
+    wanted = {function.key: function for function in functions}
+    with _lock:
+        objects = {key: code_cache.fetch(key) for key in wanted if key not in _libraries}
+        objects |= _compile([wanted[key] for key, found in objects.items() if found is None])
+        for key, image in objects.items():
+            builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+            builder.export_symbol(wanted[key].name)
+            library = builder.link(_linker(), str(next(_library_numbers)))
+            library._owned = True  # So it is not freed at exit, when a worker may still spin.
+            _libraries[key] = library
+        codes = {
+            key: _in_use.setdefault(key, Code(_libraries[key][function.name]))
+            for key, function in wanted.items()
+        }
+        if objects:
+            _free_unused()
+    return codes
+
+
+def permanent_address(function: Function) -> int:
+    """The address of code that stays for the life of the process."""
+    code = link([function])[function.key]
+    _permanent.add(code)
+    return code.address
 
 
 def function_address(ir: str, name: str, isa: Isa) -> int:
-    """Compile `ir`, which defines the function `name`, unless that has been done before."""
-    target = _target(isa)
-    recipe = f"{llvm.llvm_version_info} {llvm.get_process_triple()} {target} {ir}"
-    key = hashlib.sha256(recipe.encode()).hexdigest()
-    with _lock:
-        if key not in _libraries:
-            code = code_cache.fetch(key)
-            if code is None:
-                code = _machine(*target).emit_object(_optimize(ir, isa))
-                code_cache.keep(key, code)
-            _initialize()
-            library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            _libraries[key] = library.export_symbol(name).link(_linker(), key)
-            _libraries[key]._owned = True  # Not even at exit, when a worker may still spin.
-        return int(_libraries[key][name])
+    return permanent_address(Function(name, isa, lambda: ir))
 
 
 def assembly(ir: str, isa: Isa) -> str:
     """What `ir` compiles to. The host need not be able to run it."""
     with _lock:
-        return str(_machine(*_target(isa)).emit_assembly(_optimize(ir, isa)))
+        return codegen.assembly(ir, isa)
 
 
-def _optimize(ir: str, isa: Isa) -> llvm.ModuleRef:
-    """Kernels are written as they should run, so a few cheap passes are enough."""
-    machine = _machine(*_target(isa))
-    module = llvm.parse_assembly(ir)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return module
+def _compile(functions: list[Function]) -> dict[str, bytes]:
+    """On several cores, the longest first."""
+    waiting = sorted(((x.make_ir(), x) for x in functions), key=lambda pair: len(pair[0]))
+    objects: dict[str, bytes] = {}
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                ir, function = waiting.pop()
+                objects[function.key] = codegen.object_code(ir, function.isa)
+                code_cache.keep(function.key, objects[function.key])
+
+    helpers: list[threading.Thread] = []
+    try:
+        with contextlib.suppress(RuntimeError):  # No more threads are allowed.
+            for _ in range(len(waiting) and min(len(waiting), usable_cores(), _MOST_COMPILERS) - 1):
+                helper = threading.Thread(target=work, name="octavo-compiler")
+                helper.start()
+                helpers.append(helper)
+        work()
+    finally:
+        waiting.clear()
+        for helper in helpers:
+            helper.join()
+    # What failed on a helper fails again here, where the caller sees it.
+    return {x.key: objects.get(x.key) or codegen.object_code(x.make_ir(), x.isa) for x in functions}
 
 
-@functools.cache
-def _target(isa: Isa) -> tuple[str, str]:
-    if isa.cpu:
-        # Without this tuning, LLVM splits each `vpdpwssd` into a multiply and an add.
-        tuning = ["fast-dpwssd"] if isa.cpu.startswith("x86") else []
-        return isa.cpu, ",".join(f"+{name}" for name in (*isa.features, *tuning))
-    flags = ("-+"[present] + name for name, present in sorted(host_features().items()))
-    return llvm.get_host_cpu_name(), ",".join(flags)
-
-
-@functools.cache
-def _initialize() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
-
-
-@functools.cache
-def _machine(cpu: str, features: str) -> llvm.TargetMachine:
-    _initialize()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+def _free_unused() -> None:
+    """No thread is in such code: a call holds its engine, and outlasts its workers' tasks."""
+    for key in [key for key in _libraries if key not in _in_use][:-_MOST_UNUSED]:
+        library = _libraries.pop(key)
+        library._owned = False
+        library.close()
 
 
 @functools.cache
 def _linker() -> llvm.LLJIT:
+    codegen.initialize()
     linker = llvm.create_lljit_compiler(use_jit_link=True)
     linker._owned = True
     return linker

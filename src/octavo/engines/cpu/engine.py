@@ -1,10 +1,13 @@
 """Runs a Program on the CPU: one native call for each inference."""
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from octavo.engines.cpu.executable import Executable, Plan
+from octavo.engines.cpu.extremes import extremes
 from octavo.engines.cpu.isa import Isa, choose_isa
 from octavo.engines.cpu.kernel import NODES_PER_STEP
 from octavo.engines.cpu.pool import choose_threads
@@ -13,6 +16,8 @@ from octavo.engines.cpu.workspace import Workspace
 from octavo.engines.engine import Engine, Shapes
 from octavo.engines.faults import failed_check
 from octavo.errors import OctavoError
+from octavo.program.input_limits import is_within
+from octavo.program.interface import Input
 from octavo.program.program import Program
 
 _MOST_PLANS = 1024
@@ -32,12 +37,35 @@ class CpuEngine(Engine):
                 f"This CPU's {self.isa.name} instructions gave wrong sums in a self-test. "
                 "Set OCTAVO_ISA=portable."
             )
-        self._executable = Executable(program, self.isa)
+        try:
+            self._executable = Executable(program, self.isa)
+        except MemoryError as error:
+            raise OctavoError(
+                "The model's weights need more memory than is free. Free some, and load it again."
+            ) from error
         self._plans: dict[Shapes, Plan] = {}
         self._idle: list[Workspace] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CpuEngine, (self.program, self._asked_threads)  # Addresses do not travel.
+
+    def __copy__(self) -> "CpuEngine":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _plans={}, _idle=[])
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CpuEngine":
+        """Code and weights never change, so they are shared."""
+        twin = copy.copy(self)
+        twin.program = replace(self.program, metadata=copy.deepcopy(self.program.metadata, memo))
+        return twin
+
+    def plan(self, shapes: Shapes, executable: Executable | None = None) -> Plan:
+        executable = executable or self._executable
+        return executable.plan(self.sizes(shapes), self.threads, self.budget)
+
+    def _is_within_limits(self, spec: Input, values: np.ndarray) -> bool:
+        return spec.dtype == "float32" and is_within(spec, *extremes(values))
 
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         shapes = tuple([array.shape for array in inputs])
@@ -45,12 +73,12 @@ class CpuEngine(Engine):
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[shapes] = self._executable.plan(self.sizes(shapes), self.threads)
+            plan = self._plans[shapes] = self.plan(shapes)
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace(self._executable)
-        outputs = [np.empty(shape, dtype) for shape, dtype in plan.outputs]
+        outputs = [allocate(shape, dtype) for allocate, shape, dtype in plan.outputs]
         fault = workspace.run(plan, inputs + outputs)
         self._idle.append(workspace)
         if fault >= 0:

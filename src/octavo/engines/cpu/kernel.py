@@ -5,14 +5,14 @@ address, are read from a table, so that a new size compiles nothing and equal la
 """
 
 import time
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from octavo.engines.cpu.builder import Builder, Index, Value
+from octavo.engines.cpu.compiler import Function
 from octavo.engines.cpu.isa import Isa
 from octavo.program.dims import Dim, Shape, ceil_divide
 from octavo.program.views import ITEM_SIZES, View
@@ -47,21 +47,38 @@ class Split(NamedTuple):
 Schedule: TypeAlias = Callable[[Callable[[Dim], int], int], Split]
 
 
-@dataclass
+class Place(NamedTuple):
+    """An argument that says where a buffer's address is."""
+
+    buffer: Hashable
+
+
+class Check(NamedTuple):
+    """An argument that is the code of a node's check."""
+
+    node: int
+
+
+Argument: TypeAlias = Dim | Function | Place | Check
+
+
 class Workshop:
     """What the kernels of one program share while they are generated."""
 
-    isa: Isa
-    constants: dict[str, np.ndarray]
-    timed: bool = False
-    places: dict[Hashable, int] = field(default_factory=lambda: {FAULT_BUFFER: 0})
-    packed: dict[Hashable, np.ndarray] = field(default_factory=dict)
-    packing_seconds: float = 0
-    _memos: dict[Hashable, object] = field(default_factory=dict)
+    def __init__(self, isa: Isa, constants: Mapping[str, np.ndarray], timed: bool = False) -> None:
+        self.isa, self._constants, self.timed = isa, constants, timed
+        self.packed: dict[Hashable, np.ndarray] = {}
+        self.packing_seconds = 0.0
+        self.was_consulted = False  # Whether a kernel may depend on the constants' values.
+        self._memos: dict[Hashable, object] = {}
 
-    def place(self, buffer: Hashable) -> int:
-        """The buffer's row in the table of addresses."""
-        return self.places.setdefault(buffer, len(self.places))
+    @property
+    def constants(self) -> Mapping[str, np.ndarray]:
+        self.was_consulted = True
+        return self._constants
+
+    def forget(self) -> None:
+        self.packed, self._memos, self.was_consulted = {}, {}, False
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._memos:
@@ -90,12 +107,12 @@ class Kernel(Builder):
         self.tiles: set[Any] = set()  # The `Tile`s that it calls.
         self.packed_bytes = 0
         self._last_tick = self.variable(self.ticks()) if shop.timed else None
-        self.arguments: list[Dim] = []
+        self.arguments: list[Argument] = []
         self.scratch_size: Dim = 0
         self._loaded: dict[Hashable, Value] = {}
         self.span = self.argument(0)  # Filled in from the Split.
 
-    def argument(self, number: Dim, dtype: str = "int64") -> Value:
+    def argument(self, number: Argument, dtype: str = "int64") -> Value:
         self.arguments.append(number)
         with self.at_entry():
             return self.load(self._table + 8 * (len(self.arguments) - 1), dtype)
@@ -112,7 +129,7 @@ class Kernel(Builder):
 
     def address(self, buffer: Hashable) -> Value:
         if buffer not in self._loaded:
-            place = self.argument(8 * self.shop.place(buffer))
+            place = self.argument(Place(buffer))
             with self.at_entry():
                 self._loaded[buffer] = self.load(self._places + place, "ptr")
         return self._loaded[buffer]
@@ -163,7 +180,7 @@ class Kernel(Builder):
     def report(self, failed: Value, node_index: int) -> None:
         """Record a failed check. The earliest one wins, however the threads are timed."""
         with self.when(failed.any()):
-            code = self.argument(self.step_index * NODES_PER_STEP + node_index)
+            code = self.argument(Check(node_index))
             self.emit(f"atomicrmw umin {self.address(FAULT_BUFFER)}, {code} monotonic", "int64")
 
 

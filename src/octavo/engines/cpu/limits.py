@@ -16,7 +16,7 @@ import numpy as np
 
 from octavo.engines.cpu.arena import allocate
 from octavo.engines.cpu.builder import Builder
-from octavo.engines.cpu.compiler import function_address
+from octavo.engines.cpu.compiler import Function, function_address, permanent_address
 from octavo.engines.cpu.host import caches
 from octavo.engines.cpu.isa import ISAS, Isa
 from octavo.engines.cpu.kernel import LINE, Kernel, Workshop, round_up
@@ -98,7 +98,8 @@ def _tile_probe(tile: Tile) -> _Probe:
     with k.loop(0, k.task):
         tile.multiply(k, (ROWS, depth, tile.columns), left, weights, sums)
     assert isinstance(k.scratch_size, int)
-    function, table = _bind(k, tile.isa), np.array(k.arguments, np.int64)
+    numbers = [permanent_address(x) if isinstance(x, Function) else x for x in k.arguments]
+    function, table = _bind(k, tile.isa), np.array(numbers, np.int64)
     scratch = _resident(k.scratch_size)
     return lambda passes: function(table.ctypes.data, 0, passes, 0, scratch.ctypes.data, 0)
 

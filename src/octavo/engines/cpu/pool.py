@@ -5,13 +5,12 @@ lock, so an idle pool uses no CPU.
 """
 
 import ctypes
-import math
 import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from octavo.engines.cpu.runtime import Board, follow, lead
+from octavo.engines.resources import usable_cores
 from octavo.errors import OctavoError
 
 MOST_THREADS = 1024
@@ -29,11 +28,13 @@ class _Pool:
         while len(self.alarms) < workers:
             alarm, number = threading.Lock(), len(self.alarms) + 1
             arguments = (alarm, follow(), self.board, number)
+            # First, or after Ctrl-C in `start` two workers would share a number and its scratch.
+            self.alarms.append(alarm)
             try:
                 threading.Thread(None, _serve, f"octavo-{number}", arguments, daemon=True).start()
             except RuntimeError:  # No more threads are allowed; the others share the work.
+                self.alarms.pop()
                 break
-            self.alarms.append(alarm)
         for alarm in self.alarms[:workers]:
             if alarm.locked():
                 alarm.release()
@@ -63,22 +64,8 @@ def choose_threads(threads: int | None) -> int:
     if threads is None:
         setting = os.environ.get("OCTAVO_THREADS", "").strip()
         if not setting:
-            return min(_usable_cores(), MOST_THREADS)
+            return min(usable_cores(), MOST_THREADS)
         source, given = "OCTAVO_THREADS", int(setting) if setting.isdecimal() else setting  # type: ignore[assignment]
     if type(given) is not int or not 1 <= given <= MOST_THREADS:
         raise OctavoError(f"{source} is {given!r}. Use a whole number from 1 to {MOST_THREADS}.")
     return given
-
-
-def _usable_cores() -> int:
-    """The cores that the process may run on, less what a container's quota rules out."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    root = Path("/sys/fs/cgroup")
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-        except (OSError, ValueError):  # No such cgroup, or a quota of "max".
-            continue
-        if quota > 0:
-            return min(cores or 1, math.ceil(quota / period))
-    return cores or 1

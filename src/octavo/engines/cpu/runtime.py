@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from octavo.engines.cpu.builder import IS_X86, Builder, Index, Value, Variable
-from octavo.engines.cpu.compiler import function_address
+from octavo.engines.cpu.compiler import Function, permanent_address
 from octavo.engines.cpu.isa import ISAS
 from octavo.engines.cpu.kernel import LINE, Phase
 
@@ -21,10 +21,12 @@ from octavo.engines.cpu.kernel import LINE, Phase
 class Job(IntEnum):
     """The int64 fields of one call. The table starts with a row of `Entry` for each step.
 
-    `CLOCKS` is 0, or else has a line of `Phase` counters for each thread and step.
+    The steps from `FIRST` up to `STOP` are run. `CLOCKS` is 0, or else has a line of `Phase`
+    counters for each thread and step.
     """
 
     TABLE, STEPS, PLACES, THREADS, COUNTERS, SCRATCH, SCRATCH_STRIDE, CLOCKS, FAULT = range(9)
+    FIRST, STOP = 9, 10
 
 
 class Entry(IntEnum):
@@ -42,8 +44,22 @@ class Board(IntEnum):
 _SPINS, _YIELDS = 1000, 3000
 
 
-@functools.cache
-def lead() -> Callable[[int, int], None]:
+def native(build: Callable[[], Builder]) -> Callable[[], Callable[..., None]]:
+    """Gives the function that `build` makes, which has its name and takes two integers.
+
+    It is linked on first use. ctypes releases the GIL for the length of each call.
+    """
+
+    @functools.cache
+    def linked() -> Callable[..., None]:
+        function = Function(build.__name__, ISAS["portable"], lambda: build().ir(), recipe=build)
+        return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(permanent_address(function))
+
+    return linked
+
+
+@native
+def lead() -> Builder:
     """`lead(job, board)` runs a job, with the pool's help unless `board` is 0."""
     k = Builder("lead", "ptr", "ptr")
     job, board = k.parameters
@@ -59,11 +75,11 @@ def lead() -> Callable[[int, int], None]:
     with k.when(pooled):
         _add(board + 8 * Board.EPOCH, 1)
         _wait_for(k, board + 8 * Board.INSIDE, 0)
-    return _bind(k)
+    return k
 
 
-@functools.cache
-def follow() -> Callable[[int, int], None]:
+@native
+def follow() -> Builder:
     """`follow(board, thread)` joins each job that opens, and returns after a while without one."""
     k = Builder("follow", "ptr", "int64")
     board, thread = k.parameters
@@ -81,14 +97,14 @@ def follow() -> Callable[[int, int], None]:
                     _work(k, job, thread)
                     idle.set(0)
             _add(board + 8 * Board.INSIDE, -1)
-    return _bind(k)
+    return k
 
 
 def _work(k: Builder, job: Value, thread: Value) -> None:
     table, places = _field(job, Job.TABLE, "ptr"), _field(job, Job.PLACES, "ptr")
     threads = _field(job, Job.THREADS)
     scratch = _field(job, Job.SCRATCH, "ptr") + thread * _field(job, Job.SCRATCH_STRIDE)
-    with _default_float_mode(k), k.loop(0, _field(job, Job.STEPS)) as step:
+    with _default_float_mode(k), k.loop(_field(job, Job.FIRST), _field(job, Job.STOP)) as step:
         entry = table + step * (8 * len(Entry))
         kernel, tasks = _field(entry, Entry.KERNEL, "ptr"), _field(entry, Entry.TASKS)
         arguments, shared = table + _field(entry, Entry.ARGUMENTS), _field(entry, Entry.SHARED)
@@ -169,9 +185,3 @@ def _read(address: Value) -> Value:
 
 def _add(address: Value, amount: Index) -> Value:
     return address.k.emit(f"atomicrmw add {address}, {address.k.value(amount)} seq_cst", "int64")
-
-
-def _bind(k: Builder) -> Callable[[int, int], None]:
-    """ctypes releases the GIL for the length of the call."""
-    prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
-    return prototype(function_address(k.ir(), k.name, ISAS["portable"]))

@@ -18,7 +18,7 @@ import numpy as np
 
 from octavo.engines.cpu import dots
 from octavo.engines.cpu.builder import Builder, Index, Value, Variable
-from octavo.engines.cpu.compiler import function_address
+from octavo.engines.cpu.compiler import Function
 from octavo.engines.cpu.isa import Isa
 from octavo.engines.cpu.kernel import LINE, Kernel, round_up
 
@@ -161,8 +161,8 @@ def tile_rows(k: Kernel, count: Value) -> Iterator[tuple[Value, Value, Value]]:
 
 
 @functools.cache
-def _compiled(tile: Tile) -> int:
-    return function_address(tile_ir(tile), tile.name, tile.isa)
+def _compiled(tile: Tile) -> Function:
+    return Function(tile.name, tile.isa, functools.partial(tile_ir, tile), recipe=tile)
 
 
 def tile_ir(tile: Tile) -> str:

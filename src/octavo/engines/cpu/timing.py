@@ -33,7 +33,7 @@ class StepTimer:
     def __init__(self, engine: CpuEngine, inputs: list[np.ndarray]) -> None:
         self._arrays = [*map(np.ascontiguousarray, inputs), *engine.run(inputs)]
         self._executable = Executable(engine.program, engine.isa, timed=True)
-        self._plan = self._executable.plan(engine.sizes([x.shape for x in inputs]), engine.threads)
+        self._plan = engine.plan(tuple(x.shape for x in inputs), self._executable)
         self._workspace = Workspace(self._executable)
         self._runs: list[np.ndarray] = []
 

@@ -25,12 +25,16 @@ from octavo.program.steps import (
     total_dtype,
 )
 from octavo.program.verify import extent
-from octavo.program.views import View
+from octavo.program.views import ITEM_SIZES, View
 
 
 class ReferenceEngine(Engine):
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         sizes = self.sizes(tuple(array.shape for array in inputs))
+        temporaries = self.program.temporaries.values()
+        self.budget.check_memory(
+            sizes, sum(evaluate(x.size, sizes) * ITEM_SIZES[x.dtype] for x in temporaries)
+        )
         run = _Run(self.program, inputs, sizes)
         for index, step in enumerate(self.program.steps):
             if evaluate(extent(step), sizes):
