@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from octavo.engines.engine import Engine
 from octavo.engines.loading import create_engine
+from octavo.engines.vulkan.adapters import is_vulkan
 from octavo.errors import OctavoError
 from octavo.graph import ops
 from octavo.graph.nodes import aten
@@ -22,6 +23,7 @@ from octavo.program.dims import Shape, symbol
 from octavo.program.interface import Input, Interface
 from octavo.program.signature import Signature
 from octavo.tensor.arrays import from_numpy, to_numpy
+from octavo.tensor.placement import Data, require_one_place, run, to_host
 from octavo.tensor.pointwise import require_per_tensor
 from octavo.tensor.qparams import QParams, as_integer, per_tensor_qparams
 from octavo.tensor.qtensor import QTensor
@@ -48,7 +50,7 @@ def linear(
     rows = x.reshape(-1, weight.shape[1])
     output = _output_params(x, scale, zero_point)
     shape = symbol("rows"), weight.shape[1]
-    result = _run(aten.linear.default, (), rows, shape, weight, bias, output)
+    result = _run(aten.linear.default, (), rows, shape, weight, _bias(bias, len(weight)), output)
     return _wrap(result.reshape(*x.shape[:-1], len(weight)), x, output)
 
 
@@ -66,34 +68,74 @@ def conv2d(
 ) -> Any:
     """PyTorch's conv2d on `[batch, channels, height, width]`, with the conventions of `linear`."""
     _check_operands(x, weight, rank=4)
-    if as_integer(groups, "groups") < 1 or len(weight) % groups:
-        raise OctavoError(f"groups is {groups}, but must divide {len(weight)} output channels.")
-    channels = weight.shape[1] * groups
+    settings = (*_window(stride, padding, dilation), False, (0, 0), _groups(groups, weight, "out"))
+    return _convolve(x, weight, bias, _output_params(x, scale, zero_point), settings)
+
+
+def conv_transpose2d(
+    x: QTensor,
+    weight: QTensor,
+    bias: Any = None,
+    scale: float | None = None,
+    zero_point: int | None = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Any:
+    """PyTorch's conv_transpose2d. `weight` is `[inputs, outputs / groups, height, width]`."""
+    _check_operands(x, weight, rank=4, axis=1)
+    window, extra = _window(stride, padding, dilation), _pair(output_padding, "output_padding", 0)
+    if any(more >= max(step, gap) for step, _, gap, more in zip(*window, extra, strict=True)):
+        raise OctavoError(
+            f"output_padding is {output_padding}, but must be less than the stride or the dilation."
+        )
+    settings = (*window, True, extra, _groups(groups, weight, "in"))
+    return _convolve(x, weight, bias, _output_params(x, scale, zero_point), settings)
+
+
+def _convolve(
+    x: QTensor, weight: QTensor, bias: Any, output: QParams | None, settings: tuple[Any, ...]
+) -> Any:
+    *_, is_transposed, _, groups = settings
+    columns, channels = len(weight), weight.shape[1] * groups
+    if is_transposed:
+        columns, channels = channels, columns
     if x.ndim != 4 or x.shape[1] != channels:
         raise OctavoError(f"x has shape {x.shape}, but must be (batch, {channels}, height, width).")
-    window = (
-        _pair(stride, "stride", 1),
-        _pair(padding, "padding", 0),
-        _pair(dilation, "dilation", 1),
-    )
-    output = _output_params(x, scale, zero_point)
     shape = symbol("x.shape[0]"), channels, symbol("x.shape[2]"), symbol("x.shape[3]")
-    settings = (*window, False, (0, 0), groups)
-    return _wrap(
-        _run(aten.convolution.default, settings, x, shape, weight, bias, output), x, output
+    result = _run(
+        aten.convolution.default, settings, x, shape, weight, _bias(bias, columns), output
     )
+    return _wrap(result, x, output)
 
 
-def _check_operands(x: QTensor, weight: QTensor, rank: int) -> None:
+def _window(stride: Any, padding: Any, dilation: Any) -> tuple[tuple[int, ...], ...]:
+    return _pair(stride, "stride", 1), _pair(padding, "padding", 0), _pair(dilation, "dilation", 1)
+
+
+def _groups(groups: int, weight: QTensor, side: str) -> int:
+    if as_integer(groups, "groups") < 1 or len(weight) % groups:
+        raise OctavoError(f"groups is {groups}, but must divide {len(weight)} {side}put channels.")
+    return int(groups)
+
+
+def _check_operands(x: QTensor, weight: QTensor, rank: int, axis: int = 0) -> None:
+    """`axis` has the weight's output channels. A weight on the host goes to the device of `x`."""
     require_per_tensor(x, "x")
     if not isinstance(weight, QTensor) or weight.ndim != rank or not weight.numel():
         given = f"of shape {weight.shape}" if isinstance(weight, QTensor) else "not quantized"
         raise OctavoError(f"weight is {given}, but must be a full QTensor of {rank} dimensions.")
-    if x.dtype.bits > 16 or weight.dtype.bits > 8 or weight.params.axis:
+    if x.dtype.bits > 16 or weight.dtype.bits > 8 or weight.params.axis not in (None, axis):
         raise OctavoError(
             f"x is {x.dtype} and weight {weight.dtype} (axis={weight.params.axis}). Integer sums "
-            "need at most 16 bits for x, and 8 for a weight quantized per tensor or along axis 0."
+            "need at most 16 bits for x, and 8 for a weight quantized per tensor or along axis "
+            f"{axis}."
         )
+    if is_vulkan(weight.device):
+        require_one_place({"weight": weight.device, "x": x.device})
 
 
 def _pair(value: int | Sequence[int], name: str, least: int) -> tuple[int, ...]:
@@ -111,10 +153,22 @@ def _output_params(x: QTensor, scale: float | None, zero_point: int | None) -> Q
     return per_tensor_qparams(scale, zero_point, x.dtype)
 
 
-def _wrap(result: np.ndarray, x: QTensor, output: QParams | None) -> Any:
+def _wrap(result: Data, x: QTensor, output: QParams | None) -> Any:
     if output is None:
-        return from_numpy(result, x.as_torch)
+        return from_numpy(to_host(result), x.as_torch)
     return QTensor(result, output, x.as_torch, x.device)
+
+
+def _bias(bias: Any, columns: int) -> np.ndarray | None:
+    if bias is None:
+        return None
+    bias = to_numpy(bias.dequantize() if isinstance(bias, QTensor) else bias, "bias")
+    bias = bias.astype(np.float32)
+    if bias.shape != (columns,):
+        raise OctavoError(f"bias has shape {bias.shape}, but must have ({columns},).")
+    if not np.isfinite(bias).all():
+        raise OctavoError("bias holds inf or NaN, but must be finite.")
+    return bias
 
 
 def _run(
@@ -123,24 +177,17 @@ def _run(
     x: QTensor,
     shape: Shape,
     weight: QTensor,
-    bias: Any,
+    bias: np.ndarray | None,
     output: QParams | None,
-) -> np.ndarray:
-    if bias is not None:
-        bias = to_numpy(bias.dequantize() if isinstance(bias, QTensor) else bias, "bias")
-        bias = bias.astype(np.float32)
-        if bias.shape != (len(weight),):
-            raise OctavoError(f"bias has shape {bias.shape}, but must have ({len(weight)},).")
-        if not np.isfinite(bias).all():
-            raise OctavoError("bias holds inf or NaN, but must be finite.")
+) -> Data:
     key = settings, x.params, output, None if bias is None else bias.tobytes(), x.device
     cached = _ENGINES.get(weight)
     if cached is None or cached[0] != key:
         reference = _reference(op, settings, x.params, weight, bias, output)
         inputs = (Input("x", x.dtype.value, shape),)
         reference.meta["interface"] = Interface(inputs, (), Signature.positional(["x"], 1))
-        cached = _ENGINES[weight] = key, create_engine(lower(reference), x.device)
-    return cached[1].run([x.integers])[0]
+        cached = _ENGINES[weight] = key, create_engine(lower(reference), x.device, exact=True)
+    return run(cached[1], [x.data])
 
 
 def _reference(

@@ -3,6 +3,7 @@
 import numpy as np
 
 from octavo.tensor.dtypes import qint32
+from octavo.tensor.placement import Data, to_host
 from octavo.tensor.qparams import QParams
 
 # From this size a native call repays its overhead. The engines are imported only then.
@@ -12,7 +13,7 @@ _last: tuple[QParams | None, int, tuple[np.ndarray, ...]] = None, 0, ()
 
 
 @np.errstate(over="ignore")
-def quantize_array(x: np.ndarray, params: QParams, device: str = "cpu") -> np.ndarray:
+def quantize_array(x: np.ndarray, params: QParams, device: str = "cpu") -> Data:
     """`clamp(round_half_even(x * (1 / scale)) + zero_point)`. NaN gives the zero point."""
     x = x.astype(np.float32, copy=False)
     if device != "cpu" or x.size >= LARGE:
@@ -27,11 +28,11 @@ def quantize_array(x: np.ndarray, params: QParams, device: str = "cpu") -> np.nd
 
 
 @np.errstate(over="ignore")
-def dequantize_array(integers: np.ndarray, params: QParams, device: str = "cpu") -> np.ndarray:
+def dequantize_array(integers: Data, params: QParams, device: str = "cpu") -> np.ndarray:
     if device != "cpu" or integers.size >= LARGE:
         from octavo.tensor.kernels import run_dequantize
 
-        return run_dequantize(integers, params, device)
+        return to_host(run_dequantize(integers, params, device))
     scale, zero_point = _broadcast(params, integers.ndim)
     centred = np.asarray(integers.astype(zero_point.dtype) - zero_point, np.float32)
     return np.multiply(centred, scale, out=centred)

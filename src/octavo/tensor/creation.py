@@ -8,6 +8,7 @@ from octavo.errors import OctavoError
 from octavo.tensor.arithmetic import quantize_array
 from octavo.tensor.arrays import from_numpy, is_torch, to_numpy
 from octavo.tensor.dtypes import QDType, as_qdtype, qint8, quint8
+from octavo.tensor.placement import to_device
 from octavo.tensor.qparams import (
     QParams,
     checked_axis,
@@ -91,4 +92,5 @@ def from_integers(
         params = per_tensor_qparams(scale, zero_point, dtype)
     else:
         params = per_channel_qparams(scale, zero_point, axis, array.shape, dtype)
-    return QTensor(array.astype(dtype.storage), params, is_torch(integers), str(device))
+    data = to_device(array.astype(dtype.storage), str(device))
+    return QTensor(data, params, is_torch(integers), str(device))

@@ -1,8 +1,11 @@
 """Programs for the tensor functions. Sizes and parameters are inputs, so each compiles once."""
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,73 +13,91 @@ from octavo.engines.engine import Engine
 from octavo.engines.loading import create_engine
 from octavo.program.builder import ProgramBuilder
 from octavo.program.dims import Shape, symbol
-from octavo.program.expr import Expr, load, select
+from octavo.program.expr import Expr, gather, load, select
 from octavo.program.interface import Input
 from octavo.program.quantization import centred, round_to_grid
 from octavo.program.steps import Loop, Store
 from octavo.tensor.dtypes import QDType
+from octavo.tensor.placement import Data, run
 from octavo.tensor.qparams import QParams
 
-_OUTER, _CHANNELS, _INNER = map(symbol, ("outer", "channels", "inner"))
 _PARAMS = ["float32", "int32"]
 
-
-def run_quantize(x: np.ndarray, params: QParams, device: str) -> np.ndarray:
-    limits = np.int32(params.quant_min), np.int32(params.quant_max)
-    engine = _quantizer(params.dtype, _is_channels_last(x, params.axis), device)
-    return _run(engine, [x], [1 / params.scale, params.zero_point, *limits], params.axis)
+Spans = tuple[bool, ...]
+"""For each axis of the result, whether an operand has it. Along the others it is repeated."""
 
 
-def run_dequantize(integers: np.ndarray, params: QParams, device: str) -> np.ndarray:
-    engine = _dequantizer(params.dtype, _is_channels_last(integers, params.axis), device)
-    return _run(engine, [integers], params[:2], params.axis)
+def run_quantize(x: Data, params: QParams, device: str) -> Data:
+    limits = (np.full_like(params.zero_point, limit) for limit in params[3:5])
+    vectors = [1 / params.scale, params.zero_point, *limits]
+    operands, spans = _by_channel(x, vectors, params.axis)
+    return run(_quantizer(params.dtype, spans, device), operands).reshape(x.shape)
 
 
-def run_binary(
-    op: str, operands: Sequence[np.ndarray], params: Sequence[QParams], device: str
-) -> np.ndarray:
-    """`operands` have one shape. `params` are per tensor: theirs, then the result's."""
-    a, b, result = params
-    engine = _binary(op, a.dtype, b.dtype, result.dtype, device)
-    return _run(engine, operands, [*a[:2], *b[:2], 1 / result.scale, result.zero_point], None)
+def run_dequantize(integers: Data, params: QParams, device: str) -> Data:
+    operands, spans = _by_channel(integers, params[:2], params.axis)
+    return run(_dequantizer(params.dtype, spans, device), operands).reshape(integers.shape)
 
 
-def _run(
-    engine: Engine, tensors: Sequence[np.ndarray], params: Sequence[object], axis: int | None
-) -> np.ndarray:
-    shape = tensors[0].shape
-    folded = (1, 1, tensors[0].size)
+def run_binary(op: str, a: Data, b: Data, params: Sequence[QParams], device: str) -> Data:
+    """The operands broadcast. `params` are per tensor: theirs, then the result's."""
+    shape, (left, right, result) = np.broadcast_shapes(a.shape, b.shape), params
+    padded = ((1,) * (len(shape) - x.ndim) + x.shape for x in (a, b))
+    # Neighbouring axes that broadcast alike count as one.
+    axes = [((m == n, k == n), n) for m, k, n in zip(*padded, shape, strict=True) if n != 1]
+    merged = [
+        (has, math.prod(size for _, size in group))
+        for has, group in itertools.groupby(axes, operator.itemgetter(0))
+    ] or [((True, True), 1)]
+    spans = tuple(zip(*(has for has, _ in merged), strict=True))
+    tensors = [x.reshape([n for has, n in merged if has[i]] or 1) for i, x in enumerate((a, b))]
+    numbers = (*left[:2], *right[:2], 1 / result.scale, result.zero_point)
+    engine = _binary(op, left.dtype, right.dtype, result.dtype, spans, device)
+    return run(engine, [*tensors, *map(np.atleast_1d, numbers)]).reshape(shape)
+
+
+def run_lookup(planes: Data, rows: np.ndarray, columns: np.ndarray, device: str) -> Data:
+    """`planes[:, rows][:, :, columns]`."""
+    return run(_lookup(planes.dtype.name, device), [planes, rows, columns])
+
+
+def _by_channel(
+    x: Data, vectors: Sequence[np.ndarray], axis: int | None
+) -> tuple[list[Data], Spans]:
+    """The operands, and the axes that the vectors have."""
+    shape, spans = [x.size], [False]
     if axis is not None:
-        folded = (int(np.prod(shape[:axis])), shape[axis], int(np.prod(shape[axis + 1 :])))
-    vectors = [np.full(folded[1], each) for each in params]
-    (result,) = engine.run([*(x.reshape(folded) for x in tensors), *vectors])
-    return result.reshape(shape)
-
-
-def _is_channels_last(x: np.ndarray, axis: int | None) -> bool:
-    return axis is not None and all(size == 1 for size in x.shape[axis + 1 :])
+        inner = math.prod(x.shape[axis + 1 :])
+        shape = [math.prod(x.shape[:axis]), x.shape[axis], *[inner] * (inner != 1)]
+        spans = [False, True, False][: len(shape)]
+    return [x.reshape(shape), *map(np.atleast_1d, vectors)], tuple(spans)
 
 
 @functools.cache
-def _quantizer(dtype: QDType, channels_last: bool, device: str) -> Engine:
+def _quantizer(dtype: QDType, spans: Spans, device: str) -> Engine:
     def quantize(x: Expr, inverse: Expr, zero_point: Expr, low: Expr, high: Expr) -> Expr:
         return _rounded(x * inverse, zero_point, low, high, dtype)
 
-    return _pointwise(quantize, ["float32"], [*_PARAMS, "int32", "int32"], device, channels_last)
+    vectors = [(each, spans) for each in (*_PARAMS, "int32", "int32")]
+    return _pointwise(quantize, [("float32", (True,) * len(spans)), *vectors], device)
 
 
 @functools.cache
-def _dequantizer(dtype: QDType, channels_last: bool, device: str) -> Engine:
-    return _pointwise(_value, [dtype.value], _PARAMS, device, channels_last)
+def _dequantizer(dtype: QDType, spans: Spans, device: str) -> Engine:
+    vectors = [(each, spans) for each in _PARAMS]
+    return _pointwise(_value, [(dtype.value, (True,) * len(spans)), *vectors], device)
 
 
 @functools.cache
-def _binary(op: str, left: QDType, right: QDType, result: QDType, device: str) -> Engine:
+def _binary(
+    op: str, left: QDType, right: QDType, result: QDType, spans: tuple[Spans, Spans], device: str
+) -> Engine:
     def compute(a: Expr, b: Expr, *params: Expr) -> Expr:
         exact = getattr(operator, op)(_value(a, *params[:2]), _value(b, *params[2:4]))
         return _rounded(exact * params[4], params[5], result.min, result.max, result)
 
-    return _pointwise(compute, [left.value, right.value], _PARAMS * 3, device)
+    numbers = [(each, (False,) * len(spans[0])) for each in _PARAMS * 3]
+    return _pointwise(compute, [(left.value, spans[0]), (right.value, spans[1]), *numbers], device)
 
 
 def _value(integers: Expr, scale: Expr, zero_point: Expr) -> Expr:
@@ -92,21 +113,38 @@ def _rounded(
 
 
 def _pointwise(
-    function: Callable[..., Expr],
-    tensors: Sequence[str],
-    vectors: Sequence[str],
-    device: str,
-    channels_last: bool = False,
+    function: Callable[..., Expr], operands: Sequence[tuple[str, Spans]], device: str
 ) -> Engine:
-    """Applies `function` to tensors [outer, channels, inner] and vectors [channels], by dtype."""
-    shape: Shape = (_OUTER, _CHANNELS, 1 if channels_last else _INNER)
-    specs = [(dtype, shape) for dtype in tensors] + [(dtype, (_CHANNELS,)) for dtype in vectors]
+    """Applies `function` to operands of these dtypes. One that has no axis is one number."""
+    shape: Shape = tuple(symbol(f"axis {axis}") for axis in range(len(operands[0][1])))
+    builder = ProgramBuilder(
+        [
+            Input(f"input {number}", dtype, tuple(itertools.compress(shape, spans)) or (1,))
+            for number, (dtype, spans) in enumerate(operands)
+        ]
+    )
+    views = []
+    for view, (_, spans) in zip(builder.inputs, operands, strict=True):
+        own = iter(view.strides)
+        views.append(
+            replace(view, shape=shape, strides=tuple(next(own) if x else 0 for x in spans))
+        )
+    return _engine(builder, function.__name__, shape, function(*map(load, views)), device)
+
+
+@functools.cache
+def _lookup(dtype: str, device: str) -> Engine:
+    planes, height, width, rows, columns = map(symbol, ("n", "height", "width", "rows", "columns"))
+    specs = [(dtype, (planes, height, width)), ("int64", (rows,)), ("int64", (columns,))]
     builder = ProgramBuilder([Input(f"input {i}", *spec) for i, spec in enumerate(specs)])
-    columns = [
-        view.expand((1, _CHANNELS)).permute((1, 0)) for view in builder.inputs[len(tensors) :]
-    ]
-    views = [*builder.inputs[: len(tensors)], *(column.expand(shape) for column in columns)]
-    value = function(*map(load, views))
+    source, row, column = builder.inputs
+    shape = planes, rows, columns
+    table = replace(source, shape=(*shape, height, width), strides=(height * width, 0, 0, width, 1))
+    places = load(replace(row, shape=shape, strides=(0, 1, 0))), load(column.expand(shape))
+    return _engine(builder, "lookup", shape, gather(table, places), device)
+
+
+def _engine(builder: ProgramBuilder, name: str, shape: Shape, value: Expr, device: str) -> Engine:
     result = builder.temporary(value.dtype, shape)
-    builder.steps.append(Loop(function.__name__, shape, (Store(result, value),)))
-    return create_engine(builder.finish([result]), device)
+    builder.steps.append(Loop(name, shape, (Store(result, value),)))
+    return create_engine(builder.finish([result]), device, exact=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.tensor.kernels import run_binary
+from octavo.tensor.placement import require_one_place
 from octavo.tensor.qparams import per_tensor_qparams
 from octavo.tensor.qtensor import QTensor
 
@@ -41,10 +42,11 @@ def require_per_tensor(value: object, name: str) -> None:
 def _binary(op: str, a: QTensor, b: QTensor, scale: float, zero_point: int) -> QTensor:
     require_per_tensor(a, "a")
     require_per_tensor(b, "b")
+    require_one_place({"a": a.device, "b": b.device})
     params = per_tensor_qparams(scale, zero_point, a.dtype)
     try:
-        operands = np.broadcast_arrays(a.integers, b.integers)
+        np.broadcast_shapes(a.shape, b.shape)
     except ValueError as error:
         raise OctavoError(f"The shapes {a.shape} and {b.shape} do not broadcast.") from error
-    integers = run_binary(op, operands, (a.params, b.params, params), a.device)
+    integers = run_binary(op, a.data, b.data, (a.params, b.params, params), a.device)
     return QTensor(integers, params, a.as_torch, a.device)

@@ -11,6 +11,7 @@ from octavo.errors import OctavoError
 from octavo.tensor.arithmetic import dequantize_array
 from octavo.tensor.arrays import from_numpy, is_torch
 from octavo.tensor.dtypes import QDType
+from octavo.tensor.placement import Data, to_device, to_host
 from octavo.tensor.qparams import QParams, checked_axis
 
 
@@ -22,14 +23,25 @@ class QTensor:
     """Immutable integers with their scale and zero point, per tensor or per channel.
 
     Its methods give torch tensors if it was made from one, and NumPy arrays otherwise. Make one
-    with `quantize_per_tensor`, `quantize_per_channel` or `from_integers`.
+    with `quantize_per_tensor`, `quantize_per_channel` or `from_integers`. On a Vulkan
+    device its `data` stays there, and `integers` reads it.
     """
 
-    __slots__ = ("__weakref__", "as_torch", "device", "integers", "params")
+    __slots__ = ("__weakref__", "_host", "as_torch", "data", "device", "params")
 
-    def __init__(self, integers: np.ndarray, params: QParams, as_torch: bool, device: str) -> None:
-        integers.setflags(write=False)
-        self.integers, self.params, self.as_torch, self.device = integers, params, as_torch, device
+    def __init__(self, data: Data, params: QParams, as_torch: bool, device: str) -> None:
+        self.data, self.params, self.as_torch, self.device = data, params, as_torch, device
+        self._host: np.ndarray | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QTensor, (self.integers, self.params, self.as_torch, self.device)
+
+    @property
+    def integers(self) -> np.ndarray:
+        if self._host is None:
+            self._host = to_host(self.data)
+            self._host.setflags(write=False)
+        return self._host
 
     @property
     def dtype(self) -> QDType:
@@ -37,26 +49,34 @@ class QTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.integers.shape
+        return self.data.shape
 
     @property
     def ndim(self) -> int:
-        return self.integers.ndim
+        return self.data.ndim
 
     @property
     def is_per_channel(self) -> bool:
         return self.params.axis is not None
 
     def numel(self) -> int:
-        return self.integers.size
+        return self.data.size
 
     def int_repr(self) -> Any:
         """A copy of the integers, in the dtype's own storage type."""
-        return from_numpy(self.integers.copy(), self.as_torch)
+        is_read = self._host is not None or isinstance(self.data, np.ndarray)
+        return from_numpy(self.integers.copy() if is_read else self.data.read(), self.as_torch)
+
+    def to(self, device: str) -> "QTensor":
+        """The same tensor on another device."""
+        if str(device) == self.device:
+            return self
+        data = to_device(to_host(self.data), str(device))
+        return QTensor(data, self.params, self.as_torch, str(device))
 
     def dequantize(self) -> Any:
         """`scale * (q - zero_point)`, in float32."""
-        return from_numpy(dequantize_array(self.integers, self.params, self.device), self.as_torch)
+        return from_numpy(dequantize_array(self.data, self.params, self.device), self.as_torch)
 
     def q_scale(self) -> float:
         """The scale in use: the one given, rounded to float32."""
@@ -81,7 +101,7 @@ class QTensor:
     def reshape(self, *shape: Any) -> "QTensor":
         """A per-channel tensor's channel axis must stay whole."""
         try:
-            integers = self.integers.reshape(*shape)
+            integers = self.data.reshape(*shape)
         except (TypeError, ValueError) as error:
             raise OctavoError(f"Reshaping {self.shape} failed: {error}.") from error
         if (axis := self.params.axis) is None:
@@ -145,7 +165,9 @@ class QTensor:
         raise OctavoError("A QTensor is no array of numbers. Call its dequantize() or int_repr().")
 
     def __len__(self) -> int:
-        return len(self.integers)
+        if not self.ndim:
+            raise TypeError("len() of a tensor with no axes")
+        return self.shape[0]
 
     def __iter__(self) -> Iterator["QTensor"]:
         return (self[index] for index in range(len(self)))
@@ -158,6 +180,8 @@ class QTensor:
         params = f"scale={self.params.scale!s}, zero_point={zero_point}"
         if self.is_per_channel:
             params = f"axis={self.params.axis}, scales={scale}, zero_points={zero_point}"
+        if self.device != "cpu":
+            params += f", device={self.device!r}"
         values = show(dequantize_array(self.integers, self.params)).replace("\n", "\n" + " " * 8)
         return f"QTensor({values}, shape={self.shape}, dtype={self.dtype}, {params})"
 
@@ -166,10 +190,10 @@ class QTensor:
             raise OctavoError(f"This tensor is quantized per channel. Use {instead}.")
         return self.params
 
-    def _with(self, integers: np.ndarray, **changes: Any) -> "QTensor":
+    def _with(self, integers: Data, **changes: Any) -> "QTensor":
         return QTensor(integers, self.params._replace(**changes), self.as_torch, self.device)
 
-    def _with_channels(self, integers: np.ndarray, channels: Any, axis: int | None) -> "QTensor":
+    def _with_channels(self, integers: Data, channels: Any, axis: int | None) -> "QTensor":
         """`channels` is None for an empty result that no channel is left in."""
         scale, zero_point = (
             np.ones((), values.dtype) if channels is None else np.asarray(values[channels])

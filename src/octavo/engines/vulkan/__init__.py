@@ -1,0 +1,1 @@
+"""The Vulkan engine: WGSL shaders, generated from a Program and run through wgpu."""

@@ -1,0 +1,141 @@
+"""A Program compiled for one adapter, and its plan for each set of input sizes."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from octavo.engines.slots import share_slots
+from octavo.engines.vulkan.bindings import Form, assemble, is_written
+from octavo.engines.vulkan.device import Device, Pipeline, copy_to_texture
+from octavo.engines.vulkan.kernels import generate
+from octavo.engines.vulkan.shader import ROUND_NAME, Kernel, Workshop
+from octavo.engines.vulkan.tuning import Tuning
+from octavo.errors import OctavoError
+from octavo.program.dims import Dim, Sizes, evaluate
+from octavo.program.program import Program
+from octavo.program.views import ITEM_SIZES
+
+_OWN_BINDINGS = 6  # Beside its expressions' operands: a step's input, weights, results and fault.
+_MOST_COUNT = 2**31 - 2**16  # The threads past a tensor's end must not wrap either.
+
+
+class Dispatch(NamedTuple):
+    """`offsets` places the parameters of each round."""
+
+    step: int
+    kernel: Kernel
+    pipeline: Pipeline
+    forms: tuple[Form, ...]
+    grid: tuple[int, int]
+    offsets: range
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Everything about a call that follows from the input sizes. `bytes` has each buffer's."""
+
+    sizes: Sizes
+    dispatches: list[Dispatch]
+    bytes: dict[str, int]
+    parameters: Any
+    outputs: list[tuple[tuple[int, ...], np.dtype]]
+
+
+class Executable:
+    """`constants` are on the device, as buffers or textures. `slots` places the temporaries."""
+
+    def __init__(self, program: Program, device: Device, tuning: Tuning, exact: bool) -> None:
+        self.program, self.device, self.tuning = program, device, tuning
+        self._most_bindings = device.limits["max-storage-buffers-per-shader-stage"]
+        shop = Workshop(tuning, exact, dict(program.constants), program.buffers())
+        self.launches = generate(program, shop, self._most_bindings - _OWN_BINDINGS)
+        self.checks = shop.checks
+        touched = [[*launch.choices[0].accesses] for launch in self.launches]
+        self._bytes = {
+            name: shop.buffers[name].size * ITEM_SIZES[shop.buffers[name].dtype]
+            for names in [*touched, [x.buffer for x in program.outputs]]
+            for name in names
+        }
+        inner = {*program.temporaries, *shop.scratches} - {x.buffer for x in program.outputs}
+        slots = share_slots({x: size for x, size in self._bytes.items() if x in inner}, touched)
+        self.slots = {name: number for number, slot in enumerate(slots) for name in slot}
+        self.constants = {
+            x: self._upload(shop.constants[x]) for x in self._bytes.keys() & shop.constants
+        }
+        self._pipelines: dict[tuple[Kernel, tuple[Form, ...]], Pipeline] = {}
+        for launch in self.launches:
+            for k in launch.choices:
+                self._pipeline(k, self._forms(k, lambda size: size if isinstance(size, int) else 0))
+
+    def _upload(self, array: np.ndarray) -> Any:
+        device, encoder = self.device, self.device.encoder()
+        result = buffer = device.upload(array)
+        if device.form(array.nbytes, self.tuning.reads_textures).is_texture:
+            result = device.texture(array.nbytes)
+            copy_to_texture(encoder, buffer, result, array.nbytes)
+        device.submit(encoder)
+        return result
+
+    def _forms(self, k: Kernel, size: Callable[[Dim], int]) -> tuple[Form, ...]:
+        textures = self.tuning.reads_textures
+        return tuple(
+            self.device.form(size(self._bytes[name]), textures and not is_written(accesses))
+            for name, accesses in k.accesses.items()
+        )
+
+    def _pipeline(self, k: Kernel, forms: tuple[Form, ...]) -> Pipeline:
+        """A tensor that outgrows one binding is the only thing that compiles after loading."""
+        if (k, forms) not in self._pipelines:
+            if sum(x.pages for x in forms if not x.is_texture) + k.has_checks > self._most_bindings:
+                raise OctavoError(
+                    f"One step's tensors are more than {self.device.adapter.name} can bind at "
+                    'once. Use smaller inputs, or device="cpu".'
+                )
+            self._pipelines[k, forms] = self.device.pipeline(assemble(k, forms))
+        return self._pipelines[k, forms]
+
+    def plan(self, sizes: Sizes) -> Plan:
+        size = functools.cache(lambda dim: evaluate(dim, {**sizes, ROUND_NAME: 0}))
+        limits, needs = self.device.limits, {x: size(dim) for x, dim in self._bytes.items()}
+        self.device.check_size(max(needs.values(), default=0))
+        alignment = limits["min-uniform-buffer-offset-alignment"] // 4
+        dispatches: list[Dispatch] = []
+        table: list[int] = []
+        for step, extent, choices in self.launches:
+            if not size(extent):
+                continue
+            enough = (k for k in choices if size(k.groups) >= self.tuning.enough_groups)
+            k = next(enough, choices[-1])
+            self._check_reach(k, step, size)
+            if not (groups := size(k.groups)):
+                continue
+            start, values = len(table), [value for _, value in k.parameters]
+            padding = [0] * (-len(values) % max(alignment, 4))
+            for number in range(size(k.rounds)):
+                in_round = functools.partial(evaluate, sizes={**sizes, ROUND_NAME: number})
+                table += [*map(in_round if number else size, values), *padding]
+            rows = -(-groups // limits["max-compute-workgroups-per-dimension"])
+            offsets = range(4 * start, 4 * len(table), 4 * (len(values) + len(padding)))
+            forms = self._forms(k, size)
+            grid = -(-groups // rows), rows
+            dispatches.append(Dispatch(step, k, self._pipeline(k, forms), forms, grid, offsets))
+        words = np.array([value & 0xFFFFFFFF for value in table], np.uint32)
+        outputs = [(tuple(map(size, x.shape)), np.dtype(x.dtype)) for x in self.program.outputs]
+        return Plan(
+            sizes, dispatches, needs, self.device.upload(words, "UNIFORM|COPY_DST"), outputs
+        )
+
+    def _check_reach(self, k: Kernel, step: int, size: Callable[[Dim], int]) -> None:
+        where, name = self.program.steps[step].name or "The model", self.device.adapter.name
+        if max(map(size, [k.groups, *k.counts])) > _MOST_COUNT:
+            cause = "counts past 2^31, which the Vulkan engine cannot"
+        elif (turns := size(k.turns)) >= self.tuning.most_turns:
+            cause = (
+                f"loops {turns:,} times, and {name} stops a shader at {self.tuning.most_turns:,}"
+            )
+        else:
+            return
+        raise OctavoError(f'{where} {cause}. Use smaller inputs, or device="cpu".')

@@ -1,0 +1,93 @@
+"""The kernel of a Loop step that reduces. A team of threads takes each row.
+
+Each level of reductions is a pass along the row, and the last pass stores. A pass computes again
+what it needs of the earlier ones, which costs a GPU less than keeping it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from octavo.engines.vulkan.access import address, store, store_run, validity
+from octavo.engines.vulkan.expressions import Element, Expressions
+from octavo.engines.vulkan.shader import RUN, Kernel, Workshop
+from octavo.engines.vulkan.teams import Fold, Team, team_size
+from octavo.program.dims import Dim, ceil_divide, product
+from octavo.program.expr import REDUCTIONS, Expr, nodes, varying
+from octavo.program.steps import Loop
+
+_FOLDS = {"sum": "add", "product": "mul", "peak": "max"}
+_BLOCK = 32  # Of `peak_group`. Its two groups are the lower and the upper halves of the runs.
+
+
+def rows_kernel(step: Loop, shop: Workshop) -> Kernel:
+    k = Kernel("loop_reduce", shop)
+    rows = _Rows(k, step)
+    levels: dict[Expr, int] = {}
+    for node in rows.expressions.nodes:
+        levels[node] = max((levels[x] for x in node.args), default=0) + (node.op in REDUCTIONS)
+    for level in range(1, max(levels.values()) + 1):
+        rows.reduce([node for node, x in levels.items() if node.op in REDUCTIONS and x == level])
+    rows.store()
+    return k
+
+
+class _Rows:
+    def __init__(self, k: Kernel, step: Loop) -> None:
+        self.k, self.step, self.expressions = k, step, Expressions(k, step.stores)
+        *outer, self.length = step.shape
+        is_serial = any(node.op == "running_sum" for node in self.expressions.nodes)
+        size = 1 if is_serial else team_size(k, self.length, product(outer))
+        self.team = Team(k, product(outer), size)
+        self.row = k.unravel(self.team.item, outer)
+        self.varying = varying([each.value for each in step.stores], len(outer))
+        self.steady = Element(self.expressions, [*self.row, 0], self.team.valid)
+
+    def start_pass(self, roots: Sequence[Expr]) -> Callable[[Dim], list[Element]]:
+        """Computes what is steady along the row. The result gives the elements of a run."""
+        carried = {}
+        for node in nodes(roots, lambda x: x not in self.varying):
+            if node not in self.varying:
+                self.steady.value(node)
+            elif node.op == "running_sum":
+                carried[node] = Fold(self.k, "add", node.dtype).variable
+        element = partial(Element, self.expressions, known=self.steady.values, carried=carried)
+
+        def run(first: Dim) -> list[Element]:
+            valid = validity(self.k, first, self.length, self.team.valid)
+            return [element([*self.row, first + i], valid[i]) for i in range(RUN)]
+
+        return run
+
+    def reduce(self, group: Sequence[Expr]) -> None:
+        k, run = self.k, self.start_pass([node.args[0] for node in group])
+        folds = {x: Fold(k, _FOLDS[x.op], x.dtype) for x in group if x.op in _FOLDS}
+        peaks = {x: Fold(k, "max", x.dtype, 0) for x in group if x.op not in _FOLDS}
+        span = _BLOCK if peaks else RUN
+        with self.team.share(ceil_divide(self.length, span)) as block:
+            halves = {x: [Fold(k, "add", x.dtype) for _ in range(2)] for x in peaks}
+            with k.loop(span // RUN) as part:
+                for place, element in enumerate(run(block * span + part * RUN)):
+                    for node in group:
+                        fold = folds[node] if node in folds else halves[node][place // 2]
+                        fold.add(element.value(node.args[0]), element.valid)
+            for node, peak in peaks.items():
+                for half in halves[node]:
+                    peak.add(half.result())
+        for node, fold in (folds | peaks).items():
+            self.steady.values[node] = fold.result(self.team)
+
+    def store(self) -> None:
+        k, team = self.k, self.team
+        whole = [each for each in self.step.stores if each.view.shape == self.step.shape]
+        for each in (each for each in self.step.stores if each.view.shape != self.step.shape):
+            value = self.steady.value(each.value)
+            with k.when(k.both(team.valid, k.let(f"{k.render(team.member)} == 0"))):
+                store(k, each.view, address(each.view, self.row), value)
+        if not whole:
+            return
+        run = self.start_pass([each.value for each in whole])
+        with team.share(ceil_divide(self.length, RUN)) as number:
+            elements = run(RUN * number)
+            points, valid = [x.point for x in elements], [x.valid for x in elements]
+            for each in whole:
+                store_run(k, each.view, points, [x.value(each.value) for x in elements], valid)

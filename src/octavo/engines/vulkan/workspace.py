@@ -1,0 +1,108 @@
+"""The memory that calls write to, and the commands that run a plan over it."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from octavo.engines.vulkan.device import Texture, copy_to_texture, padded
+from octavo.engines.vulkan.executable import Dispatch, Executable, Plan
+from octavo.program.program import input_buffer
+
+
+class Command(NamedTuple):
+    """A dispatch with its bind group, after the copies into the textures that it reads."""
+
+    dispatch: Dispatch
+    group: Any
+    copies: list[tuple[Any, Texture, int]]
+
+
+class Workspace:
+    """Buffers only grow. `given` are buffers of the caller's, by the name that they stand for."""
+
+    def __init__(self, executable: Executable, given: Mapping[str, Any] | None = None) -> None:
+        self.executable, self.device = executable, executable.device
+        self.fault = self.device.buffer(4) if executable.checks else None
+        self._buffers: dict[Hashable, Any] = {}
+        self._buffers.update((given or {}).items())
+        self._textures: dict[int, Texture] = {}
+        self._commands: dict[Plan, list[Command]] = {}
+
+    def buffer(self, name: str) -> Any:
+        constant = self.executable.constants.get(name)
+        return constant or self._buffers.get(self.executable.slots.get(name, name))
+
+    def write(self, inputs: Sequence[object]) -> None:
+        """Uploads the inputs that are on the host, once `commands` has made room for them."""
+        for number, array in enumerate(inputs):
+            if isinstance(array, np.ndarray) and (buffer := self.buffer(input_buffer(number))):
+                self.device.write(buffer, array)
+
+    def forget(self) -> None:
+        self._commands.clear()
+
+    def commands(self, plan: Plan) -> list[Command]:
+        if plan not in self._commands:
+            self._make_room(plan)
+            self._commands[plan] = [self._bind(plan, each) for each in plan.dispatches]
+        return self._commands[plan]
+
+    def _make_room(self, plan: Plan) -> None:
+        """Growing forgets the commands, which would keep the old memory alive."""
+        for name, size in sorted(plan.bytes.items(), key=lambda item: -item[1]):
+            if (buffer := self.buffer(name)) is None or buffer.size < size:
+                self.forget()
+                self._buffers[self.executable.slots.get(name, name)] = self.device.buffer(size)
+        mirrored = (
+            each for dispatch in plan.dispatches for each in enumerate(self._mirrored(dispatch))
+        )
+        for number, name in sorted(mirrored, key=lambda item: -plan.bytes[item[1]]):
+            if number not in self._textures or self._textures[number].size < plan.bytes[name]:
+                self.forget()
+                self._textures[number] = self.device.texture(plan.bytes[name])
+
+    def _mirrored(self, dispatch: Dispatch) -> Iterator[str]:
+        for name, form in zip(dispatch.kernel.accesses, dispatch.forms, strict=True):
+            if form.is_texture and name not in self.executable.constants:
+                yield name
+
+    def _bind(self, plan: Plan, dispatch: Dispatch) -> Command:
+        k = dispatch.kernel
+        mirrors = {name: self._textures[i] for i, name in enumerate(self._mirrored(dispatch))}
+        resources: list[Any] = [{"buffer": plan.parameters, "size": dispatch.offsets.step}]
+        resources += [{"buffer": self.fault}] * k.has_checks
+        for name, form in zip(k.accesses, dispatch.forms, strict=True):
+            buffer, size = self.buffer(name), padded(plan.bytes[name])
+            if form.is_texture:
+                resources.append(mirrors.get(name, buffer).view)
+                continue
+            page = form.page_bytes or size
+            for start in range(0, size, page):
+                resources.append(
+                    {"buffer": buffer, "offset": start, "size": min(page, size - start)}
+                )
+        entries = [{"binding": number, "resource": x} for number, x in enumerate(resources)]
+        group = self.device.handle.create_bind_group(
+            layout=dispatch.pipeline.layout, entries=entries
+        )
+        copies = [(self.buffer(name), x, plan.bytes[name]) for name, x in mirrors.items()]
+        return Command(dispatch, group, copies)
+
+
+def record(encoder: Any, commands: Sequence[Command], timestamps: Any = None) -> None:
+    """The commands share a pass unless a copy parts them. `timestamps` are for a single one."""
+    computing = None
+    for dispatch, group, copies in commands:
+        if copies and computing:
+            computing.end()
+        for copy in copies:
+            copy_to_texture(encoder, *copy)
+        if copies or not computing:
+            computing = encoder.begin_compute_pass(timestamp_writes=timestamps)
+        computing.set_pipeline(dispatch.pipeline.handle)
+        for offset in dispatch.offsets:
+            computing.set_bind_group(0, group, [offset])
+            computing.dispatch_workgroups(*dispatch.grid)
+    if computing:
+        computing.end()
