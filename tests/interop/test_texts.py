@@ -87,6 +87,7 @@ def test_samples_are_spread_over_the_file(read):
         ("a.jsonl", JSONL + "{oops}\n", (), "line 4, is not valid JSON"),
         ("a.jsonl", JSONL + '{"body": "x"}\n', (), "line 4, has no column named 'text'"),
         ("a.jsonl", '{"text": ["x"]}\n', (), "where a text should be"),
+        pytest.param("a.json", "[" * 100_000, (), "nested too deeply", id="deep"),
         ("a.png", "", (), "single image"),
     ],
 )

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
+from octavo.errors import OctavoError
+
 _MOST_TERMS, _HIGHEST_DEGREE = 256, 12
 
 # A zero divisor comes only from an empty tensor, whose steps are skipped.
@@ -238,7 +240,7 @@ def _add(a: Dim, b: Dim) -> Dim:
 @lru_cache(maxsize=16384)
 def _multiply(a: Dim, b: Dim) -> Dim:
     if len(_terms(a)) * len(_terms(b)) > 16 * _MOST_TERMS:  # Products of products would not end.
-        raise OverflowError("a size is too long a formula")
+        raise OctavoError("A size in the model is too long a formula. Fix some input sizes.")
     terms: dict[Monomial, int] = {}
     for left, left_factor in _terms(a):
         for right, right_factor in _terms(b):

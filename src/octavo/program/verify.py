@@ -143,6 +143,7 @@ class _Verifier:
         self.at_most(len(self.program.steps), limits.MOST_STEPS, "steps")
         count = 0
         for step in self.program.steps:
+            self.at_most(len(stores(step)), limits.MOST_STORES, "results in a step")
             for store in stores(step):
                 count += len(store.nodes)
                 self.at_most(len(store.nodes), limits.MOST_NODES, "nodes in an expression")

@@ -15,7 +15,9 @@ def read_arrays(path: Path, columns: Sequence[str]) -> dict[str, np.ndarray]:
     """The arrays of an .npz file, or only those in `columns`. An .npy file gives `arr_0`."""
     try:
         with path.open("rb") as file:
-            content = np.load(file, allow_pickle=False)
+            # A lone array is mapped, since only some of its rows are wanted.
+            is_lone = file.peek().startswith(np.lib.format.MAGIC_PREFIX)
+            content = np.load(path, mmap_mode="r") if is_lone else np.load(file, allow_pickle=False)
             stored = {"arr_0": content} if isinstance(content, np.ndarray) else content
             arrays = {name: np.asarray(stored[name]) for name in _choose([*stored], columns, path)}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:

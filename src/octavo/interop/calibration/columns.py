@@ -1,5 +1,6 @@
 """Match the columns that a user asked for to the names in a file."""
 
+import functools
 import textwrap
 from collections.abc import Sequence
 
@@ -29,5 +30,6 @@ def no_such_column(
     )
 
 
+@functools.lru_cache(maxsize=1024)  # Each record of a file repeats its names.
 def _fold(name: str) -> str:
     return " ".join(name.replace("_", " ").split()).casefold()

@@ -5,7 +5,7 @@ each separator settles the separator too, and passes over any title above the ta
 """
 
 import csv
-import io
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, pairwise
@@ -21,7 +21,7 @@ HEADER_WITHIN_ROWS = 20
 
 class Row(NamedTuple):
     line: int
-    cells: list[str]
+    cells: tuple[str, ...]
 
     @property
     def filled(self) -> int:
@@ -46,7 +46,7 @@ def read_table(content: str, columns: Sequence[str], path: Path) -> Iterator[lis
         width = len(header.cells)
     else:
         separator = max(tops, key=lambda separator: _regularity(tops[separator]))
-        fullest = max(tops[separator], key=lambda row: row.filled, default=Row(1, []))
+        fullest = max(tops[separator], key=lambda row: row.filled, default=Row(1, ()))
         width = len(fullest.cells)
         if not by_number or not all(1 <= int(column) <= width for column in columns):
             hint = f", or with --column NUMBER (1 to {width}) if there is no header row"
@@ -79,6 +79,8 @@ def _top_rows(content: str, separator: str) -> list[Row]:
 
 
 def _all_rows(content: str, separator: str, path: Path) -> list[Row]:
+    if '"' not in content:
+        return list(_rows(content, separator))
     # Spreadsheets quote the cells of a TSV file. In most data sets, a quote is only text.
     literal = list(_rows(content, separator, quoting=csv.QUOTE_NONE)) if separator == "\t" else []
     is_one_row_a_line = len({len(row.cells) for row in literal}) == 1 and len(literal[0].cells) > 1
@@ -97,8 +99,8 @@ def _all_rows(content: str, separator: str, path: Path) -> list[Row]:
 
 def _rows(content: str, separator: str, **dialect: Any) -> Iterator[Row]:
     """The rows that are not blank."""
-    reader = csv.reader(io.StringIO(content), delimiter=separator, skipinitialspace=True, **dialect)
+    lines = map(re.Match.group, re.finditer(r"[^\n]*\n|[^\n]+", content))  # With no copy.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
     for cells in reader:
-        row = Row(reader.line_num, [cell.strip() for cell in cells])
-        if row.filled:
-            yield row
+        if any(trimmed := tuple(map(str.strip, cells))):
+            yield Row(reader.line_num, trimmed)

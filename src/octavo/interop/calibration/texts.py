@@ -22,7 +22,7 @@ def read_texts(path: Path, columns: Sequence[str]) -> list[tuple[str, ...]]:
         rows = read_table(content, columns, path)
     else:
         rows = ([line] for line in content.split("\n"))
-    trimmed = (tuple(text.strip() for text in row) for row in rows)
+    trimmed = (tuple(map(str.strip, row)) for row in rows)
     texts = [row for row in trimmed if all(row)] if content.strip() else []
     if not texts:
         raise OctavoError(f"{path} holds no text. Put some typical inputs in it, one a line.")
@@ -46,9 +46,10 @@ def _records(content: str, path: Path) -> Iterator[tuple[str, Any]]:
         for number, record in enumerate(_parse(content, path, 1), start=1):
             yield f"{path}, item {number},", record
         return
+    name = str(path)
     for number, line in enumerate(content.split("\n"), start=1):
         if line.strip():
-            yield f"{path}, line {number},", _parse(line, path, number)
+            yield f"{name}, line {number},", _parse(line, path, number)
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:
@@ -58,6 +59,11 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         raise OctavoError(
             f"{path}, line {first_line + error.lineno - 1}, is not valid JSON ({error.msg}). "
             "Write one whole object a line."
+        ) from error
+    except (RecursionError, ValueError) as error:
+        raise OctavoError(
+            f"{path}, line {first_line}, is nested too deeply or holds too long a number. "
+            "Write one plain object a line."
         ) from error
 
 
