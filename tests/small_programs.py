@@ -1,4 +1,4 @@
-"""A small Program with a step of every kind, made once for the tests of files and engines."""
+"""Small Programs for the tests of files and engines: one of many kinds of step, and a Linear."""
 
 import functools
 
@@ -8,6 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import octavo
+from octavo.program.builder import ProgramBuilder
+from octavo.program.dims import symbol
+from octavo.program.expr import total
+from octavo.program.interface import Input
+from octavo.program.steps import Product, Store
 
 
 class Everything(nn.Module):
@@ -44,3 +49,11 @@ def everything():
     prepared = octavo.prepare(Everything(), example)
     prepared(*example)
     return octavo.convert(prepared).program
+
+
+def linear_program(columns, depth):
+    builder = ProgramBuilder([Input("x", "uint8", (symbol("rows"), depth))])
+    weight = builder.constant(np.random.default_rng(0).integers(-60, 60, (columns, depth), np.int8))
+    store = Store(builder.temporary("int32", (symbol("rows"), columns)), total("int32"))
+    builder.steps.append(Product("layer", builder.inputs[0], weight.buffer, store))
+    return builder.finish([store.view])

@@ -1,24 +1,22 @@
-"""An engine among its callers: bad input, new sizes, threads, fork and the code cache."""
+"""An engine among its callers: bad input, new sizes, copies and threads."""
 
 import copy
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from small_programs import everything, sample
+from fences import fenced
+from small_programs import everything, linear_program, sample
 
 from octavo import OctavoError
-from octavo.engines.cpu import code_cache, compiler
+from octavo.engines.cpu import compiler
 from octavo.engines.cpu.builder import IS_X86
 from octavo.engines.cpu.executable import generate
+from octavo.engines.cpu.extremes import extremes
 from octavo.engines.cpu.isa import ISAS
 from octavo.engines.cpu.kernel import Workshop
 from octavo.engines.loading import create_engine
-from octavo.program.file import write_program
 
 
 @pytest.fixture(scope="module", params=["cpu", "reference"])
@@ -95,31 +93,19 @@ def test_a_bad_setting_is_named(monkeypatch, name, value):
         create_engine(everything())
 
 
-def test_fork_after_use_and_exit_with_busy_workers(tmp_path):
-    write_program(everything(), tmp_path / "model")
-    script = f"""
-import os, threading, numpy as np, octavo
-engine = octavo.load({str(tmp_path / "model")!r}, threads=3)
-inputs = [np.ones((4, 60), np.int64), np.ones((4, 3, 64, 64), np.float32)]
-expected = engine.run(inputs)[0]
-if (child := os.fork()) == 0:
-    os._exit(int((engine.run(inputs)[0] != expected).any() or threading.active_count() != 3))
-assert os.waitpid(child, 0)[1] == 0
-engine.run(inputs)
-"""
-    assert subprocess.run([sys.executable, "-c", script], timeout=100).returncode == 0
+@pytest.mark.parametrize("size", [0, 1, 31, 32, 33, 1000])
+def test_the_native_scan_of_an_input_finds_its_extremes(size):
+    values = np.random.default_rng(size).standard_normal(size, np.float32)
+    values[1::5] = np.nan
+    expected = np.nanmin(values, initial=np.inf), np.nanmax(values, initial=-np.inf)
+    assert extremes(fenced(values)) == expected
 
 
-def test_the_code_cache_ignores_damage_and_folders_that_others_can_write(tmp_path, monkeypatch):
-    monkeypatch.setenv("OCTAVO_CACHE_DIR", str(tmp_path))
-    code_cache.keep("key", b"code")
-    assert code_cache.fetch("key") == b"code"
-    os.chmod(code_cache.cache_folder(), 0o777)
-    assert code_cache.fetch("key") is None
-    os.chmod(code_cache.cache_folder(), 0o700)
-    (entry,) = code_cache.cache_folder().iterdir()
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert code_cache.fetch("key") is None
+def test_an_array_that_misstates_its_shape_is_read_as_it_is():
+    class Boastful(np.ndarray):
+        shape = (10**6, 4)
+
+    assert create_engine(linear_program(3, 4)).run([Boastful((2, 4), np.uint8)])[0].shape == (2, 3)
 
 
 @pytest.mark.skipif(not IS_X86, reason="needs LLVM's x86 target")

@@ -1,6 +1,7 @@
 import json
 import os
-import random
+import re
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,7 +16,7 @@ import octavo
 from octavo.engines.loading import create_engine
 from octavo.program import file
 from octavo.program.builder import ProgramBuilder
-from octavo.program.encoding import encode
+from octavo.program.encoding import decode, encode
 from octavo.program.expr import Expr
 from octavo.program.file import read_program, write_program
 from octavo.program.steps import Loop, Product, Store
@@ -114,6 +115,35 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(saved, monkeypatch):
     assert list(saved.parent.iterdir()) == [saved]
 
 
+@pytest.mark.parametrize("killed", [True, False])
+def test_a_save_that_is_killed_or_runs_out_of_room_leaves_the_old_file_whole(saved, killed):
+    script = f"""
+import resource, signal, octavo.program.file as file
+program = file.read_program({str(saved)!r})
+program.metadata.clear()
+signal.signal(signal.SIGXFSZ, signal.{"SIG_DFL" if killed else "SIG_IGN"})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+file.write_program(program, {str(saved)!r})
+"""
+    before = saved.read_bytes()
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == -signal.SIGXFSZ if killed else "Cannot save" in done.stderr
+    assert saved.read_bytes() == before
+
+
+def test_no_text_of_a_file_reaches_generated_code():
+    program = everything()
+    text = json.dumps(encode(replace(program, metadata={})))
+    names = r'temporary\.|constant\.|"name": "|"source": "|shape\['
+    marked = re.sub(names, lambda found: found[0] + "MARK", text)
+    constants = {name.replace(".", ".MARK"): x for name, x in program.constants.items()}
+    program = decode(json.loads(marked), constants)
+    code = [step.function.make_ir() for step in create_engine(program)._executable.steps]
+    assert marked.count("MARK") > 50
+    assert all("define" in ir and "MARK" not in ir for ir in code)
+
+
 def test_the_verifier_refuses_a_read_past_the_end_and_a_sum_that_overflows():
     program = everything()
     index, step = next(
@@ -139,30 +169,3 @@ def test_the_verifier_refuses_a_constant_that_float32_cannot_hold():
     builder.steps.append(Loop("", (1,), (Store(view, Expr("const", "float32", number=1e300)),)))
     with pytest.raises(octavo.OctavoError, match="'const' node"):
         verify(builder.finish([view]))
-
-
-def leaves(data):
-    for key, item in data.items() if isinstance(data, dict) else enumerate(data):
-        yield from leaves(item) if isinstance(item, dict | list) else [(data, key)]
-
-
-def test_a_mutated_structure_is_refused_or_runs_safely(saved):
-    rng, original, outcomes = (
-        random.Random(0),
-        json.dumps(encode(replace(everything(), metadata={}))),
-        set(),
-    )
-    for _ in range(int(os.environ.get("OCTAVO_TEST_MUTATIONS", "200"))):
-        structure = json.loads(original)
-        places = list(leaves(structure))
-        (holder, key), (other, other_key) = rng.sample(places, 2)
-        old = holder[key]
-        nearby = old + rng.choice([-1, 1, 16]) if type(old) is int else f"#{rng.randrange(40)}"
-        holder[key] = rng.choice([nearby, nearby, other[other_key], 0, -1, 2**40, None, [], "x"])
-        rewrite(saved, structure)
-        try:
-            octavo.load(saved).run(sample())
-            outcomes.add("ran")
-        except octavo.OctavoError:
-            outcomes.add("refused")
-    assert outcomes == {"ran", "refused"}

@@ -172,6 +172,7 @@ class Executable:
             shop.forget()
             if weight is not None and weight not in viewed:
                 self._release([weight])
+        shop.close()
         return [compiled[index] for index in range(len(program.steps))]
 
     def _fill_table(self) -> None:

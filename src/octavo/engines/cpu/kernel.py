@@ -80,6 +80,10 @@ class Workshop:
     def forget(self) -> None:
         self.packed, self._memos, self.was_consulted = {}, {}, False
 
+    def close(self) -> None:
+        """Kernels hold cycles, which would keep the constants until Python's next collection."""
+        self._constants = {}
+
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._memos:
             started = time.perf_counter()
