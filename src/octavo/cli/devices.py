@@ -8,11 +8,13 @@ from octavo.engines.cpu.host import caches, cpu_name
 from octavo.engines.cpu.isa import ISAS, available_isas, choose_isa
 from octavo.engines.cpu.limits import measure_limits
 from octavo.engines.cpu.pool import choose_threads
+from octavo.engines.vulkan.adapters import list_adapters
+from octavo.errors import OctavoError
 from octavo.report.tables import Table, figure
 
 
 def devices() -> None:
-    """Show the CPU, what will be used, and its measured limits."""
+    """Show the CPU, what will be used, its measured limits, and the Vulkan adapters."""
     isa, threads, (private, shared, known) = choose_isa(), choose_threads(None), caches()
     available = available_isas()
     lacking = ", ".join(name for name in ISAS if name not in available)
@@ -41,7 +43,18 @@ def devices() -> None:
         Table(("Will be used", ""), choices, ("Will be used", "")),
         "",
         Table([*rows[0]], [[row.get(name, "") for name in rows[0]] for row in rows]),
+        "",
+        _adapters(),
     )
+
+
+def _adapters() -> Table | str:
+    try:
+        found = list_adapters()
+    except OctavoError as error:
+        return str(error)
+    headings = "device", "Vulkan adapter", "kind", "driver"
+    return Table(headings, [(x.device, x.name, x.kind, x.driver) for x in found], headings)
 
 
 def _origin(variable: str, otherwise: str) -> str:

@@ -28,6 +28,9 @@ def profile(
             help="The shape of a made-up input, as 8,128 or NAME=8,128. May be repeated.",
         ),
     ] = None,
+    device: Annotated[
+        str, typer.Option(metavar="NAME", help="cpu, vulkan, or an adapter from `octavo devices`.")
+    ] = "cpu",
     threads: Annotated[int | None, typer.Option(metavar="N", help="Default: all.")] = None,
     seconds: Annotated[
         float, typer.Option(metavar="S", help="How long to time calls, with timers and without.")
@@ -53,10 +56,12 @@ def profile(
         view_for(path)
     if assembly and assembly.suffix.lower() not in _ASSEMBLY_ENDINGS:
         raise OctavoError(f"{assembly} is not a name for assembly. End it with .s or .asm.")
+    if assembly and device != "cpu":
+        raise OctavoError("Only CPU kernels have assembly. Leave out --assembly or --device.")
     for path in filter(None, [*outputs, assembly]):
         _check_output(path, [file, *filter(None, [input_file])])
 
-    engine = load(file, threads=threads)
+    engine = load(file, device, threads)
     inputs = choose_inputs(engine, input_file, shape or ())
     result = profile_call(engine, lambda: engine.run(inputs), seconds, file.name)
     show(result)

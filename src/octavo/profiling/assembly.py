@@ -5,9 +5,11 @@ from collections import defaultdict
 from typing import Any
 
 from octavo.engines.cpu.compiler import assembly
+from octavo.engines.cpu.engine import CpuEngine
 from octavo.engines.cpu.executable import generate
 from octavo.engines.cpu.kernel import Workshop
 from octavo.engines.cpu.tiles import tile_ir
+from octavo.errors import OctavoError
 from octavo.profiling.layers import layer_names
 from octavo.profiling.native_calls import engines_of
 from octavo.report.profile_text import shown_name
@@ -18,6 +20,8 @@ def kernel_assembly(model: Any) -> str:
     """Each distinct kernel and tile function once, under the names of the layers that run it."""
     users, ir_of = defaultdict(list), functools.cache(tile_ir)
     for engine in engines_of(model):
+        if not isinstance(engine, CpuEngine):
+            raise OctavoError('Only CPU kernels have assembly. Load the model with device="cpu".')
         steps, shop = engine.program.steps, Workshop(engine.isa, engine.program.constants)
         for index, (layer, step) in enumerate(zip(layer_names(steps), steps, strict=True)):
             kernel = generate(step, shop, index)

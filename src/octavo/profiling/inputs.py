@@ -1,5 +1,6 @@
 """Inputs for timing a saved model: read from a NumPy file, or made up to fit."""
 
+import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -60,9 +61,10 @@ def _converted(array: np.ndarray, spec: Input) -> np.ndarray:
 def invent_inputs(
     engine: Engine, shapes: Sequence[tuple[str, tuple[int, ...]]]
 ) -> list[np.ndarray]:
-    """Floats are standard normal, and all else is 1. The name "" stands for the first input.
+    """Floats are normal, within their limits, and all else is 1.
 
-    Sizes that `shapes` leaves open are the usual ones, or else the first that the model takes.
+    The name "" stands for the first input. Sizes that `shapes` leaves open are the usual ones, or
+    else the first that the model takes.
     """
     specs = engine.program.interface.inputs
     given = {name or specs[0].name: shape for name, shape in shapes}
@@ -109,7 +111,11 @@ def _invent(spec: Input, shape: tuple[int, ...]) -> np.ndarray:
     if np.prod(shape, dtype=float) > _MOST_ELEMENTS:
         raise OctavoError(f"{spec.name} of shape {shape} is too large to time. Use a smaller one.")
     if spec.dtype == "float32":
-        return np.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
+        values = np.random.default_rng(0).standard_normal(shape, np.float32)
+        low, high = spec.lowest, spec.highest
+        if math.isfinite(high - low):  # The model refuses what lies outside, or is far smaller.
+            values = (low + high) / 2 + (high - low) / 10 * np.clip(values, -4.5, 4.5)
+        return np.asarray(values, np.float32)
     return np.ones(shape, spec.dtype)
 
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from octavo.engines.cpu.engine import CpuEngine
 from octavo.engines.cpu.timing import StepTime, StepTimer
 from octavo.profiling import roofline
+from octavo.profiling.adapters import HOW_ADAPTERS_ARE_TIMED, AdapterTimer, this_adapter
 from octavo.profiling.float_twins import FloatTwins
 from octavo.profiling.inputs import describe_inputs
 from octavo.profiling.layers import join_layers, layer_names
-from octavo.profiling.native_calls import NativeCall, engines_of, record_calls
+from octavo.profiling.native_calls import NativeCall, Timeable, engines_of, record_calls
 from octavo.profiling.stopwatch import Job, interleave
 from octavo.profiling.work import Work, WorkCounter
 from octavo.program.dims import evaluate
@@ -42,7 +43,7 @@ class _Timed(NamedTuple):
     work: Work
     method: roofline.Method
     float_seconds: float | None
-    engine: CpuEngine
+    engine: Timeable
 
 
 def profile(model: Any, /, *args: Any, **kwargs: Any) -> Profile:
@@ -58,8 +59,8 @@ def profile_call(model: Any, call: Job, seconds: float = SECONDS, name: str = ""
     """`call` runs `model`. It is timed for about `seconds`, and as long again with timers."""
     engines = engines_of(model)
     calls = record_calls(engines, call)
-    machine = roofline.this_machine(max(engine.threads for engine in engines))
-    timers = {each: StepTimer(each.engine, list(each.inputs)) for each in dict.fromkeys(calls)}
+    machine = _machine(engines)
+    timers = {each: _timer(each) for each in dict.fromkeys(calls)}
     in_order = [timers[each] for each in calls]
 
     def call_with_timers() -> None:
@@ -80,10 +81,13 @@ def profile_call(model: Any, call: Job, seconds: float = SECONDS, name: str = ""
     metadata = program.metadata if program else {}
     stored = Report.from_data(metadata["report"]) if "report" in metadata else Report()
     report = getattr(model, "report", stored)
-    notes = _isa_notes(engines, machine)
-    notes += [_SKIPS] * any(_may_skip(x.step) for x in timed) + [_IN_PYTORCH] * (program is None)
-    if program and abs(sum(step.seconds for step in steps) / plain - 1) > _USUAL_GAP:
-        notes.append(_GAP)
+    notes = [HOW_ADAPTERS_ARE_TIMED]
+    if machine.threads:
+        notes = _isa_notes(engines, machine) + [_SKIPS] * any(_may_skip(x.step) for x in timed)
+        if program is None:
+            notes.append(_IN_PYTORCH)
+        elif abs(sum(step.seconds for step in steps) / plain - 1) > _USUAL_GAP:
+            notes.append(_GAP)
     return Profile(
         model=name or str(metadata.get("source") or "Model"),
         inputs=describe_inputs(calls[0].engine.program.interface.inputs, calls[0].inputs),
@@ -96,6 +100,18 @@ def profile_call(model: Any, call: Job, seconds: float = SECONDS, name: str = ""
     )
 
 
+def _machine(engines: Sequence[Timeable]) -> Machine:
+    if not isinstance(engines[0], CpuEngine):
+        return this_adapter(engines[0].adapter.device)
+    return roofline.this_machine(max(x.threads for x in engines if isinstance(x, CpuEngine)))
+
+
+def _timer(call: NativeCall) -> StepTimer | AdapterTimer:
+    if isinstance(call.engine, CpuEngine):
+        return StepTimer(call.engine, list(call.inputs))
+    return AdapterTimer(call.engine, call.inputs)
+
+
 def _time_steps(call: NativeCall, times: Sequence[StepTime], twins: FloatTwins) -> list[_Timed]:
     engine, steps = call.engine, call.engine.program.steps
     sizes = engine.sizes(call.shapes)
@@ -104,7 +120,11 @@ def _time_steps(call: NativeCall, times: Sequence[StepTime], twins: FloatTwins) 
     for layer, step, time in zip(layer_names(steps), steps, times, strict=True):
         work = counter.count(step, time.kernel.packed_bytes)
         in_float = time.seconds if work.m and work.precision == "float" else None
-        if isinstance(step, Product) and work.precision != "float":
+        if (
+            isinstance(step, Product)
+            and work.precision != "float"
+            and isinstance(engine, CpuEngine)
+        ):
             in_float = twins.seconds(step, engine, size)
         method = roofline.method_of(time.kernel.name, work)
         results.append(_Timed(layer, step, time, work, method, in_float, engine))
@@ -148,9 +168,10 @@ def _may_skip(step: Step) -> bool:
     return any(getattr(step, name, None) is not None for name in ("mask", "live"))
 
 
-def _isa_notes(engines: Sequence[CpuEngine], machine: Machine) -> list[str]:
+def _isa_notes(engines: Sequence[Timeable], machine: Machine) -> list[str]:
+    used = {engine.isa.name for engine in engines if isinstance(engine, CpuEngine)}
     return [
         f"The kernels use {name}, but this CPU runs {machine.isa}, which sets the limits. "
         "Unset OCTAVO_ISA before loading the model."
-        for name in sorted({engine.isa.name for engine in engines} - {machine.isa})
+        for name in sorted(used - {machine.isa})
     ]

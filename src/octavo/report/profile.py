@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Machine:
-    """The limits that `threads` threads reach with `isa`, the CPU's best instruction set."""
+    """The limits that `threads` threads reach with `isa`, the CPU's best instruction set.
+
+    For a Vulkan adapter, `cpu` is its name and `threads` is 0.
+    """
 
     cpu: str
     isa: str

@@ -233,5 +233,6 @@ def _untimed(profile: "Profile") -> Element | None:
 
 def _notes(profile: "Profile") -> Element:
     notes = [words.totals(profile), words.limits(profile.machine), *words.savings(profile)]
-    notes += [*profile.notes, words.HOW_PHASES_ARE_TIMED, *profile.report.notes]
+    method = [words.HOW_PHASES_ARE_TIMED] if profile.machine.threads else []
+    notes += [*profile.notes, *method, *profile.report.notes]
     return _section("Notes", tag("ul", *(tag("li", note) for note in notes)))

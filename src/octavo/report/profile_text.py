@@ -54,7 +54,8 @@ def shown_name(name: str) -> str:
 
 def setting(profile: "Profile") -> str:
     machine = profile.machine
-    return f"{profile.inputs} on {counted(machine.threads, 'thread')} of {machine.cpu}"
+    threads = f"{counted(machine.threads, 'thread')} of " if machine.threads else ""
+    return f"{profile.inputs} on {threads}{machine.cpu}"
 
 
 def limits(machine: "Machine") -> str:

@@ -47,7 +47,7 @@ class VulkanEngine(Engine):
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
                 self._workspace.forget()
-            self._plans[shapes] = self.executable.plan(self.sizes(shapes))
+            self._plans[shapes] = self.executable.plan(self.sizes(shapes), self.budget)
         return self._plans[shapes]
 
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from octavo.engines.budget import Budget
 from octavo.engines.slots import share_slots
 from octavo.engines.vulkan.bindings import Form, assemble, is_written
 from octavo.engines.vulkan.device import Device, Pipeline, copy_to_texture
@@ -16,6 +17,7 @@ from octavo.engines.vulkan.tuning import Tuning
 from octavo.errors import OctavoError
 from octavo.program.dims import Dim, Sizes, evaluate
 from octavo.program.program import Program
+from octavo.program.stored import StoredConstants
 from octavo.program.views import ITEM_SIZES
 
 _OWN_BINDINGS = 6  # Beside its expressions' operands: a step's input, weights, results and fault.
@@ -50,9 +52,9 @@ class Executable:
     def __init__(self, program: Program, device: Device, tuning: Tuning, exact: bool) -> None:
         self.program, self.device, self.tuning = program, device, tuning
         self._most_bindings = device.limits["max-storage-buffers-per-shader-stage"]
-        shop = Workshop(tuning, exact, dict(program.constants), program.buffers())
+        shop = Workshop(tuning, exact, program.constants, program.buffers())
         self.launches = generate(program, shop, self._most_bindings - _OWN_BINDINGS)
-        self.checks = shop.checks
+        self.checks, self.packing_seconds = shop.checks, shop.packing_seconds
         touched = [[*launch.choices[0].accesses] for launch in self.launches]
         self._bytes = {
             name: shop.buffers[name].size * ITEM_SIZES[shop.buffers[name].dtype]
@@ -63,8 +65,12 @@ class Executable:
         slots = share_slots({x: size for x, size in self._bytes.items() if x in inner}, touched)
         self.slots = {name: number for number, slot in enumerate(slots) for name in slot}
         self.constants = {
-            x: self._upload(shop.constants[x]) for x in self._bytes.keys() & shop.constants
+            name: self._upload(arrays[name])
+            for arrays in (program.constants, shop.arrays)
+            for name in self._bytes.keys() & arrays.keys()
         }
+        if isinstance(program.constants, StoredConstants):
+            program.constants.release(program.constants)
         self._pipelines: dict[tuple[Kernel, tuple[Form, ...]], Pipeline] = {}
         for launch in self.launches:
             for k in launch.choices:
@@ -97,10 +103,14 @@ class Executable:
             self._pipelines[k, forms] = self.device.pipeline(assemble(k, forms))
         return self._pipelines[k, forms]
 
-    def plan(self, sizes: Sizes) -> Plan:
+    def plan(self, sizes: Sizes, budget: Budget) -> Plan:
         size = functools.cache(lambda dim: evaluate(dim, {**sizes, ROUND_NAME: 0}))
         limits, needs = self.device.limits, {x: size(dim) for x, dim in self._bytes.items()}
         self.device.check_size(max(needs.values(), default=0))
+        places: dict[object, int] = {}
+        for name in sorted(needs.keys() - self.constants.keys(), key=needs.__getitem__):
+            places[self.slots.get(name, name)] = needs[name]
+        budget.check_memory(sizes, sum(places.values()))
         alignment = limits["min-uniform-buffer-offset-alignment"] // 4
         dispatches: list[Dispatch] = []
         table: list[int] = []

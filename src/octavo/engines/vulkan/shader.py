@@ -7,7 +7,9 @@ new size compiles nothing, and layers that differ only in size share a shader.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -31,25 +33,30 @@ RUN = 4
 class Workshop:
     """What the kernels of one program share. With `exact`, every elementwise float is exact.
 
-    `checks` has the step and node of each code that a shader may report.
+    `arrays` are the packed constants. `checks` has the step and node of each code that a shader
+    may report.
     """
 
     tuning: Tuning
     exact: bool
-    constants: dict[str, np.ndarray]
+    constants: Mapping[str, np.ndarray]
     buffers: dict[str, Buffer]
     step: int = 0
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
     checks: list[tuple[int, int]] = field(default_factory=list)
     scratches: list[str] = field(default_factory=list)
     padded_rows: set[str | None] = field(default_factory=set)
+    packing_seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     _packed: dict[Hashable, View] = field(default_factory=dict)
 
     def packed(self, key: Hashable, make: Callable[[], np.ndarray]) -> View:
         """A constant in the layout that a kernel reads."""
         if key not in self._packed:
+            start = time.perf_counter()
             array = make()
+            self.packing_seconds[self.step] += time.perf_counter() - start
             view = self._packed[key] = self._new(array.dtype.name, array.shape)
-            self.constants[str(view.buffer)] = array
+            self.arrays[str(view.buffer)] = array
         return self._packed[key]
 
     def scratch(self, dtype: str, shape: Shape) -> View:

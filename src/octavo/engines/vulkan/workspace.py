@@ -90,8 +90,8 @@ class Workspace:
         return Command(dispatch, group, copies)
 
 
-def record(encoder: Any, commands: Sequence[Command], timestamps: Any = None) -> None:
-    """The commands share a pass unless a copy parts them. `timestamps` are for a single one."""
+def record(encoder: Any, commands: Sequence[Command]) -> None:
+    """The commands share a pass unless a copy parts them."""
     computing = None
     for dispatch, group, copies in commands:
         if copies and computing:
@@ -99,7 +99,7 @@ def record(encoder: Any, commands: Sequence[Command], timestamps: Any = None) ->
         for copy in copies:
             copy_to_texture(encoder, *copy)
         if copies or not computing:
-            computing = encoder.begin_compute_pass(timestamp_writes=timestamps)
+            computing = encoder.begin_compute_pass()
         computing.set_pipeline(dispatch.pipeline.handle)
         for offset in dispatch.offsets:
             computing.set_bind_group(0, group, [offset])
