@@ -100,3 +100,43 @@ def test_bad_operands():
     ]:
         with pytest.raises(OctavoError, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    "window",
+    [{}, {"stride": (2, 3), "padding": 1, "output_padding": (1, 2)}, {"dilation": 2, "groups": 2}],
+)
+def test_conv_transpose2d_equals_exact_sums(window):
+    rng = np.random.default_rng(2)
+    x = random_tensor(rng, (2, 6, 5, 4), quint8, 2**-4, 31)
+    weight = random_tensor(rng, (6, 3, 3, 2), qint8, [2**-6, 2**-7, 2**-5], [0] * 3, axis=1)
+    bias = np.float32(rng.integers(-9, 9, 3 * window.get("groups", 1)))
+    floats = (torch.tensor(each).double() for each in (x.dequantize(), weight.dequantize(), bias))
+    expected = F.conv_transpose2d(*floats, **window).numpy()
+    np.testing.assert_array_equal(octavo.conv_transpose2d(x, weight, bias, **window), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{"scale_factor": 2}, {"scale_factor": (1.7, 0.4)}, {"size": (41, 3)}, {"size": 23}]
+)
+def test_upsampling_picks_pytorchs_pixels(options):
+    x = random_tensor(np.random.default_rng(3), (2, 3, 14, 9), qint8, [1, 2, 3], [0, 1, 2], axis=1)
+    expected = F.interpolate(torch.tensor(x.dequantize()), **options).numpy()
+    np.testing.assert_array_equal(octavo.upsample_nearest2d(x, **options).dequantize(), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: octavo.upsample_nearest2d(x), "either size or scale_factor"),
+        (lambda x: octavo.upsample_nearest2d(x, scale_factor=float("nan")), "scale_factor is nan"),
+        (lambda x: octavo.upsample_nearest2d(x, (1, 2, 3)), "one or two"),
+        (lambda x: octavo.upsample_nearest2d(x[0], 2), "x is of shape"),
+        (lambda x: octavo.conv_transpose2d(x, x, output_padding=1), "output_padding is 1"),
+        (lambda x: octavo.conv_transpose2d(x[:, :1], x), r"must be \(batch, 2,"),
+        (lambda x: x.to("cuda"), "no device 'cuda'"),
+    ],
+)
+def test_bad_settings_of_resizing_are_named(call, message):
+    with pytest.raises(OctavoError, match=message):
+        call(octavo.from_integers(np.ones((2, 2, 2, 2), np.int8), 1, 0))

@@ -72,10 +72,8 @@ def store(k: Kernel, view: View, index: Dim, value: str) -> None:
         _store_words(k, view, index * (size // 4), _words([value], view.dtype))
     else:
         place, shift = locate(k, view, index)
-        mask, bits = (
-            f"{256**size - 1}i << {shift}",
-            f"({_words([value], view.dtype)[0]}) << {shift}",
-        )
+        mask = f"i32({256**size - 1}u << {shift})"
+        bits = f"({_words([value], view.dtype)[0]}) << {shift}"
         k.emit(call(k, "set_bits", view, place, mask, bits) + ";")
 
 
