@@ -62,7 +62,7 @@ def test_quantize_and_dequantize_per_tensor(dtype):
 @np.errstate(all="ignore")
 def test_quantize_and_dequantize_per_channel(dtype):
     rng = np.random.default_rng(1)
-    for shape, axis in ((shape, axis) for shape in SHAPES for axis in range(len(shape))):
+    for shape, axis in [(each, i) for each in SHAPES for i in range(len(each))]:
         scales = 2 ** rng.uniform(-20, 4, shape[axis])
         points = rng.integers(dtype.min, dtype.max + 1, shape[axis])
         x = hard_floats(rng, shape, scales.reshape(-1, *[1] * (len(shape) - 1 - axis)))

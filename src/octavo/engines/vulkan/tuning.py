@@ -79,7 +79,7 @@ INTEGRATED = Tuning(
 # times as fast. It runs both sides of a branch, and ends a shader's loops after 65,535 turns.
 SOFTWARE = Tuning(
     "software",
-    (Tile(8, 4, 8, 1, 0),),
+    (Tile(8, 2, 8, 1, 0),),
     enough_groups=1,
     threads=32,
     lanes=8,
