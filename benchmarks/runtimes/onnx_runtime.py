@@ -25,14 +25,14 @@ class OnnxRuntime(Runtime):
             (shape,) = shapes.values()
             for axis, name in free_axes(self.workload).items():
                 options.add_free_dimension_override_by_name(name, shape[axis])
-        path = self._int8_model() if self.is_int8 else self._float_model()
+        path = self.int8_model() if self.is_int8 else self.float_model()
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         return lambda arrays: session.run(None, arrays)[0]
 
-    def _float_model(self) -> Path:
+    def float_model(self) -> Path:
         return self.cache.entry("ort-float", self.packages, self._optimize) / MODEL_FILE
 
-    def _int8_model(self) -> Path:
+    def int8_model(self) -> Path:
         return self.cache.entry("ort-int8", self.packages, self._quantize) / MODEL_FILE
 
     def _optimize(self, folder: Path) -> None:
@@ -51,7 +51,7 @@ class OnnxRuntime(Runtime):
         fused.save_model_to_file(str(folder / MODEL_FILE))
 
     def _quantize(self, folder: Path) -> None:
-        source, target = self._float_model(), folder / MODEL_FILE
+        source, target = self.float_model(), folder / MODEL_FILE
         logging.getLogger().setLevel(logging.ERROR)  # It warns of each product that has no weight.
         weights = {"per_channel": True, "reduce_range": int8_saturates()}
         if self.workload.transformer:

@@ -45,9 +45,12 @@ class Budget:
         self._most_operations = _setting("OCTAVO_MAX_OPERATIONS")
         self._most_bytes = _setting("OCTAVO_MAX_MEMORY")
 
+    def operations(self, sizes: Sizes) -> int:
+        return _total(self._in_all.items(), sizes)
+
     def check_operations(self, sizes: Sizes) -> None:
         usual = _FREE_OPERATIONS + self._pairs(sizes) * len(self._by_step)
-        need, most = _total(self._in_all.items(), sizes), self._most_operations or usual
+        need, most = self.operations(sizes), self._most_operations or usual
         self._check(sizes, need, most, "operations", "OCTAVO_MAX_OPERATIONS")
 
     def check_memory(self, sizes: Sizes, need: int) -> None:
@@ -57,7 +60,7 @@ class Budget:
     def stretches(self, sizes: Sizes) -> tuple[tuple[int, int], ...]:
         """Runs of steps, as (first, stop), after each of which Python should see to Ctrl-C."""
         starts, done = [0], 0
-        if _total(self._in_all.items(), sizes) > _STRETCH:
+        if self.operations(sizes) > _STRETCH:
             for index, terms in enumerate(self._by_step):
                 if done >= _STRETCH:
                     starts, done = [*starts, index], 0

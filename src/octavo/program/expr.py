@@ -159,16 +159,21 @@ def nodes(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> 
     """Every node once, arguments first. The walk does not look behind nodes that `stop` accepts."""
     order: list[Expr] = []
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, finished = stack.pop()
-        if finished:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if stop is None or not stop(node):
-                stack.extend((arg, False) for arg in reversed(node.args))
+    path: list[Expr] = []
+    unvisited = [iter(roots)]  # The roots, then the arguments of each node on the path.
+    while unvisited:
+        for node in unvisited[-1]:
+            if node not in seen:
+                seen.add(node)
+                if node.args and (stop is None or not stop(node)):
+                    path.append(node)
+                    unvisited.append(iter(node.args))
+                    break
+                order.append(node)
+        else:
+            unvisited.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

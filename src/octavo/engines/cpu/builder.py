@@ -4,6 +4,7 @@ A `Value` is a scalar or a vector. Python numbers and scalars widen to the other
 Pointers count in bytes. No fast-math flag is ever set, so floats round exactly as written.
 """
 
+import functools
 import math
 import platform
 import struct
@@ -22,6 +23,7 @@ _TYPES = {name: f"i{8 * size}" for name, size in ITEM_SIZES.items()}
 _TYPES |= {"bool": "i1", "float32": "float", "ptr": "ptr"}
 
 
+@functools.cache
 def llvm_type(dtype: str, lanes: int = 1) -> str:
     return _TYPES[dtype] if lanes == 1 else f"<{lanes} x {_TYPES[dtype]}>"
 
@@ -29,25 +31,29 @@ def llvm_type(dtype: str, lanes: int = 1) -> str:
 def _operator(
     signed: str, unsigned: str = "", floating: str = "", swap: bool = False
 ) -> Callable[["Value", Number], "Value"]:
-    def method(self: "Value", other: Number) -> "Value":
-        a, b = self.k.unify(other, self) if swap else self.k.unify(self, other)
-        by_dtype = {"float32": floating, "uint8": unsigned, "bool": unsigned}
-        opcode = by_dtype.get(a.dtype) or signed
+    opcodes = {"float32": floating, "uint8": unsigned, "bool": unsigned}
+
+    def method(a: "Value", b: Number) -> "Value":
+        k = a.k
+        if not isinstance(b, Value):
+            b = k.value(b, a.dtype, a.lanes)
+        elif a.lanes != b.lanes:
+            a, b = k.unify(b, a)[::-1] if swap else k.unify(a, b)
+        if swap:
+            a, b = b, a
+        opcode = opcodes.get(a.dtype) or signed
         dtype = "bool" if "cmp" in opcode else a.dtype
-        return self.k.emit(f"{opcode} {a}, {b.name}", dtype, a.lanes)
+        return k.emit(f"{opcode} {a.type} {a.name}, {b.name}", dtype, a.lanes)
 
     return method
 
 
 class Value:
-    __slots__ = ("dtype", "k", "lanes", "name")
+    __slots__ = ("dtype", "k", "lanes", "name", "type")
 
     def __init__(self, k: "Builder", name: str, dtype: str, lanes: int = 1) -> None:
         self.k, self.name, self.dtype, self.lanes = k, name, dtype, lanes
-
-    @property
-    def type(self) -> str:
-        return llvm_type(self.dtype, self.lanes)
+        self.type = llvm_type(dtype, lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -59,7 +65,8 @@ class Value:
         if self.dtype != "ptr":
             return self._plus(other)
         offset = self.k.value(other, "int64")
-        return self.k.emit(f"getelementptr i8, {self}, {offset}", "ptr", offset.lanes)
+        instruction = f"getelementptr i8, {self.type} {self.name}, {offset.type} {offset.name}"
+        return self.k.emit(instruction, "ptr", offset.lanes)
 
     _plus = __radd__ = _operator("add", floating="fadd")
     __sub__ = _operator("sub", floating="fsub")
@@ -181,8 +188,9 @@ class Builder:
 
     def emit(self, instruction: str, dtype: str, lanes: int = 1) -> Value:
         self._count += 1
-        self._lines.append(f"%v{self._count} = {instruction}")
-        return Value(self, f"%v{self._count}", dtype, lanes)
+        name = f"%v{self._count}"
+        self._lines.append(f"{name} = {instruction}")
+        return Value(self, name, dtype, lanes)
 
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
@@ -202,9 +210,8 @@ class Builder:
         name = literal if lanes == 1 else f"splat ({_TYPES[dtype]} {literal})"
         return Value(self, name, dtype, lanes)
 
-    def vector(self, items: Sequence[float], dtype: str) -> Value:
-        listed = ", ".join(f"{_TYPES[dtype]} {_literal(item, dtype)}" for item in items)
-        return Value(self, f"<{listed}>", dtype, len(items))
+    def vector(self, items: Sequence[int], dtype: str) -> Value:
+        return Value(self, _vector_literal(tuple(items), dtype), dtype, len(items))
 
     def unify(self, *operands: Number) -> list[Value]:
         values = [x for x in operands if isinstance(x, Value)]
@@ -357,7 +364,14 @@ def _suffix(dtype: str, lanes: int) -> str:
     return scalar if lanes == 1 else f"v{lanes}{scalar}"
 
 
+@functools.lru_cache(maxsize=256)
+def _vector_literal(items: tuple[int, ...], dtype: str) -> str:
+    return f"<{', '.join(f'{_TYPES[dtype]} {_literal(item, dtype)}' for item in items)}>"
+
+
 def _literal(number: float, dtype: str) -> str:
+    if dtype == "int64" and type(number) is int and -(2**63) <= number < 2**63:
+        return str(number)
     if dtype == "float32":  # LLVM spells a float as the bits of the equal double.
         rounded = struct.unpack("f", struct.pack("f", math.nan if number != number else number))
         return f"0x{struct.pack('>d', *rounded).hex()}"
