@@ -67,13 +67,13 @@ def leaks(path: Path) -> None:
         engine(rows[: rng.integers(1, 41), : rng.integers(1, 41)])
 
     def load_and_call() -> None:
-        octavo.load(path)(rows[:2])
+        octavo.load(path)(noise(2, 1024))
 
     converted(encoder(1, 16), 2, 16, 16).save(path)
     engine, rows, rng = octavo.load(path), noise(40, 40, 16), np.random.default_rng(0)
     _report_leak("100,000 calls in 1,600 shapes", call, 100_000)
-    converted(nn.Sequential(nn.Linear(16, 2048), nn.Linear(2048, 1024)), 2, 16, 16).save(path)
-    _report_leak("1,000 loads of a 2 MB model", load_and_call, 1000)
+    converted(nn.Linear(1024, 1100), 2, 1024).save(path)
+    _report_leak("1,000 loads of a 1 MB model", load_and_call, 1000)
 
 
 def _report_leak(name: str, job: Callable[[], None], count: int) -> None:

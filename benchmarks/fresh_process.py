@@ -1,6 +1,6 @@
 """Opens a model in a new process and calls it once. Prints the times and the memory as JSON.
 
-    python -m benchmarks.fresh_process octavo|onnxruntime MODEL INPUTS.npz
+python -m benchmarks.fresh_process octavo|onnxruntime MODEL INPUTS.npz
 """
 
 import json

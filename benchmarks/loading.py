@@ -51,12 +51,9 @@ def report(subject: Workload, path: Path, scratch: Path, rounds: int) -> None:
     size, floats = path.stat().st_size, sum(x.nbytes for x in subject.model.parameters())
     print(f"\n{subject.name}: {size / 1e6:.1f} MB, {size / floats:.1%} of {floats / 1e6:.1f} MB")
     for name, row in rows.items():
-        print(
-            f"  {name:19}{row['answer']:5.2f} s ({row['import']:.2f} in imports); "
-            + ", ".join(f"{key} {row[key]:.0f}" for key in ("growth", "private", "resident", "peak"))
-            + " MB",
-            flush=True,
-        )
+        time = f"{row['answer']:.2f} s ({row['import']:.2f} in imports)"
+        sizes = (f"{key} {row[key]:.0f}" for key in ("growth", "private", "resident", "peak"))
+        print(f"  {name:20}{time}; {', '.join(sizes)} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -172,6 +172,7 @@ def test_calls_of_ever_new_shapes_hold_a_bounded_number_of_objects():
 
 def test_a_released_engine_gives_back_its_memory_and_its_code(monkeypatch):
     monkeypatch.setattr(compiler, "_MOST_UNUSED", 2)
+    monkeypatch.setattr(compiler, "_LINKS_PER_LINKER", 1)
     kept, x = create_engine(linear_program(5, 7)), np.ones((9, 7), np.uint8)
     expected, counts = kept(x), []
     for columns in range(200, 206):
@@ -180,8 +181,8 @@ def test_a_released_engine_gives_back_its_memory_and_its_code(monkeypatch):
         memory = weakref.ref(engine._idle[0].memory)
         del engine
         assert memory() is None
-        counts.append(len(compiler._libraries))
-    assert counts[-1] <= counts[2]
+        counts.append(len(compiler._libraries) + len(compiler._linkers))
+    assert counts[-1] <= counts[3]
     np.testing.assert_array_equal(kept(x), expected)
 
 

@@ -96,17 +96,20 @@ class Engine(ABC):
         return sizes
 
     def _to_numpy(self, index: int, value: Any) -> Any:
-        dtype = str(getattr(value, "dtype", "")).removeprefix("torch.")
-        widen = dtype == self._widened.get(index)
+        widen = index in self._widened and _dtype_name(value) == self._widened[index]
         if not hasattr(value, "numpy"):
             return value.astype(np.float32) if widen else value
         try:
             return (value.float() if widen else value).numpy(force=True)
         except (TypeError, RuntimeError) as error:
-            raise self._wrong_dtype(index, f"{dtype} ({error})") from error
+            raise self._wrong_dtype(index, f"{_dtype_name(value)} ({error})") from error
 
     def _wrong_dtype(self, index: int, given: object) -> OctavoError:
         spec = self.program.interface.inputs[index]
         return OctavoError(
             f"{spec.name} is {given}, but the model takes a {spec.dtype} array. Convert it."
         )
+
+
+def _dtype_name(value: Any) -> str:
+    return str(getattr(value, "dtype", "")).removeprefix("torch.")

@@ -9,6 +9,8 @@ from octavo.errors import OctavoError
 from octavo.program import structure
 from octavo.program.structure import Group, Slot, Structure
 
+_NOT_TENSORS = frozenset(structure.JSON_TYPES)
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -54,6 +56,12 @@ class Signature:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The input tensors of a call, in the order of `input_names`."""
+        if (
+            not kwargs
+            and len(args) == self._plain_count
+            and _NOT_TENSORS.isdisjoint(map(type, args))
+        ):
+            return [*args]
         given = self._by_name(args, kwargs) if args else kwargs
         tensors: list[Any] = []
         needed, optional = self._by_need
@@ -73,6 +81,8 @@ class Signature:
 
     def build(self, flat_outputs: Sequence[Any], own_classes: bool = False) -> Any:
         """The model's result. An instance of a class is a dict, unless `own_classes` is set."""
+        if type(self.output) is Slot and not self.output.is_number:
+            return flat_outputs[0]
         return structure.put_together(self.output, iter(flat_outputs), own_classes)
 
     def to_data(self) -> dict[str, Any]:
@@ -115,6 +125,13 @@ class Signature:
             raise ValueError("the outputs and their dtypes differ in number")
         if len(self.input_dtypes) not in (0, len(self.input_names)):
             raise ValueError("the inputs and their dtypes differ in number")
+
+    @cached_property
+    def _plain_count(self) -> int | None:
+        """How many tensors the model takes, if that is all and they are its first arguments."""
+        needed = self._by_need[0]
+        is_plain = all(isinstance(x, Slot) for x in needed.values())
+        return len(needed) if is_plain and (*needed,) == self.positions[: len(needed)] else None
 
     @cached_property
     def _by_need(self) -> tuple[dict[str, Structure], dict[str, Structure]]:

@@ -13,7 +13,7 @@ from octavo.errors import OctavoError
 
 Structure: TypeAlias = "Slot | Constant | Group"
 
-_JSON_TYPES = (type(None), bool, int, float, str)
+JSON_TYPES = (type(None), bool, int, float, str)
 _GROUP_KINDS = ("tuple", "list", "dict", "record")
 
 
@@ -33,7 +33,7 @@ class Constant:
     def matches(self, given: Any) -> bool:
         if type(given) is type(self.value):
             return bool(given == self.value)
-        if isinstance(self.value, str) and not isinstance(given, _JSON_TYPES):
+        if isinstance(self.value, str) and not isinstance(given, JSON_TYPES):
             return repr(given) == self.value  # A file holds an enum or a dtype as its repr.
         return _is_number(given) and _is_number(self.value) and bool(given == self.value)
 
@@ -54,7 +54,7 @@ class Group:
 def take_apart(structure: Structure, value: Any, name: str, tensors: list[Any]) -> None:
     """Append the tensors of `value` to `tensors`. All else must be as `structure` says."""
     if isinstance(structure, Slot):
-        if isinstance(value, _JSON_TYPES):
+        if isinstance(value, JSON_TYPES):
             raise OctavoError(f"{name} must be a tensor, as in calibration, but it is {value!r}.")
         tensors.append(value)
     elif isinstance(structure, Constant):
@@ -120,9 +120,9 @@ def from_data(data: Any) -> Structure:
     if data in ("tensor", "number"):
         return Slot(data == "number")
     ((kind, content),) = dict(data).items()
-    if kind == "value" and isinstance(content, _JSON_TYPES):
+    if kind == "value" and isinstance(content, JSON_TYPES):
         return Constant(content)
-    if kind in _GROUP_KINDS and all(isinstance(key, _JSON_TYPES) for key, _ in content):
+    if kind in _GROUP_KINDS and all(isinstance(key, JSON_TYPES) for key, _ in content):
         keys = tuple(key for key, _ in content)
         return Group(kind, keys, tuple(from_data(item) for _, item in content))
     raise ValueError(f"unknown structure {reprlib.repr(data)}")
@@ -148,4 +148,4 @@ def _is_number(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    return value if type(value) in _JSON_TYPES else repr(value)
+    return value if type(value) in JSON_TYPES else repr(value)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from octavo.engines.cpu.isa import Isa, host_features
 
@@ -70,6 +71,8 @@ def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    NewPassManager._dispose(passes)  # In llvmlite 0.50 another base class hides it from `close`.
+    passes.detach()
 
 
 def _target(isa: Isa) -> tuple[str, str]:

@@ -1,9 +1,7 @@
 """From LLVM IR to the address of a function, through a cache of object code on disk."""
 
 import contextlib
-import functools
 import hashlib
-import itertools
 import os
 import re
 import threading
@@ -20,6 +18,7 @@ from octavo.engines.resources import usable_cores
 
 _MOST_COMPILERS = 8
 _MOST_UNUSED = 256  # Functions that stay linked with no engine, in case one wants them again.
+_LINKS_PER_LINKER = 256
 
 _lock = threading.RLock()
 os.register_at_fork(
@@ -60,26 +59,41 @@ class Code:
     address: int
 
 
-_libraries: dict[str, llvm.ResourceTracker] = {}
+class _Linker:
+    """ORC keeps some memory for each library that it ever linked, so linkers are replaced."""
+
+    def __init__(self) -> None:
+        codegen.initialize()
+        self.jit, self.links = llvm.create_lljit_compiler(use_jit_link=True), 0
+        self.jit._owned = True  # So it is not freed at exit, when a worker may still spin.
+
+    def link(self, image: bytes, name: str) -> llvm.ResourceTracker:
+        self.links += 1  # It never takes a name twice.
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        library = builder.export_symbol(name).link(self.jit, str(self.links))
+        library._owned = True
+        return library
+
+
+_linkers: list[_Linker] = []
+_libraries: dict[str, tuple[llvm.ResourceTracker, _Linker]] = {}
 _in_use: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
 _permanent: set[Code] = set()
-_library_numbers = itertools.count()  # The linker never takes a name twice.
 
 
 def link(functions: Iterable[Function]) -> dict[str, Code]:
     """The code of each function, by its key. Equal functions share it, across engines too."""
     wanted = {function.key: function for function in functions}
     with _lock:
-        objects = {key: code_cache.fetch(key) for key in wanted if key not in _libraries}
-        objects |= _compile([wanted[key] for key, found in objects.items() if found is None])
+        cached = {key: code_cache.fetch(key) for key in wanted if key not in _libraries}
+        objects = {key: image for key, image in cached.items() if image}
+        objects |= _compile([wanted[key] for key in cached if key not in objects])
         for key, image in objects.items():
-            builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-            builder.export_symbol(wanted[key].name)
-            library = builder.link(_linker(), str(next(_library_numbers)))
-            library._owned = True  # So it is not freed at exit, when a worker may still spin.
-            _libraries[key] = library
+            if not _linkers or _linkers[-1].links >= _LINKS_PER_LINKER:
+                _linkers.append(_Linker())
+            _libraries[key] = _linkers[-1].link(image, wanted[key].name), _linkers[-1]
         codes = {
-            key: _in_use.setdefault(key, Code(_libraries[key][function.name]))
+            key: _in_use.setdefault(key, Code(_libraries[key][0][function.name]))
             for key, function in wanted.items()
         }
         if objects:
@@ -135,14 +149,12 @@ def _compile(functions: list[Function]) -> dict[str, bytes]:
 def _free_unused() -> None:
     """No thread is in such code: a call holds its engine, and outlasts its workers' tasks."""
     for key in [key for key in _libraries if key not in _in_use][:-_MOST_UNUSED]:
-        library = _libraries.pop(key)
-        library._owned = False
-        library.close()
+        _close(_libraries.pop(key)[0])
+    for linker in {*_linkers} - {linker for _, linker in _libraries.values()}:
+        _linkers.remove(linker)
+        _close(linker.jit)
 
 
-@functools.cache
-def _linker() -> llvm.LLJIT:
-    codegen.initialize()
-    linker = llvm.create_lljit_compiler(use_jit_link=True)
-    linker._owned = True
-    return linker
+def _close(resource: llvm.ResourceTracker | llvm.LLJIT) -> None:
+    resource._owned = False
+    resource.close()
