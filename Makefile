@@ -27,5 +27,5 @@ $(BIN)/python:
 .venv/.hub .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
 	$(PIP) install $(TORCH)
 	$(PIP) install $(TORCH) --editable '.[$*]'
-	$(if $(filter bench,$*),$(PIP) uninstall --yes openvino-telemetry)
+	$(if $(filter dev bench,$*),$(PIP) uninstall --yes openvino-telemetry)
 	touch $@

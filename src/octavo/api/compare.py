@@ -12,6 +12,7 @@ from octavo.accuracy.samples import Cutter
 from octavo.api.assembly import WHOLE, Assembly
 from octavo.api.batches import Calibration
 from octavo.api.differences import OutputDifferences
+from octavo.api.hosts import open_host, quantized_network
 from octavo.api.lowered import LoweredGraph
 from octavo.api.quantized import QuantizedModel
 from octavo.config.agreement import precision_of
@@ -44,6 +45,7 @@ def compare(model: Any, fast: QuantizedModel | Engine, batches: Any) -> Comparis
     Gives the error of each output and of each layer. Inputs that `fast` would refuse for their
     range are run all the same, and noted.
     """
+    (model, batches, _), fast = open_host(model, batches), quantized_network(fast)
     if not isinstance(fast, QuantizedModel | Engine):
         raise OctavoError(
             f"The second argument is a {type(fast).__name__}, but compare takes the float model "

@@ -8,10 +8,12 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from torch import nn
 
 from octavo.accuracy.policy import FLOOR_DB
 from octavo.api.assembly import Assembly, why_not
 from octavo.api.batches import Calibration
+from octavo.api.hosts import open_host
 from octavo.api.quantized import QuantizedModel
 from octavo.api.stages import Staged, calibrate, check_floor, convert, prepare, refine
 from octavo.config.backend import BackendConfig
@@ -31,15 +33,28 @@ def quantize(
     qconfig: QConfig | QConfigMapping | None = None,
     backend: str | BackendConfig = "cpu",
     min_sqnr_db: float | None = None,
-) -> QuantizedModel:
+) -> Any:
     """Turn `model` into a fast int8 module that is called like it.
 
     `calibration` is an iterable of typical batches: tensors, tuples of positional arguments or
     mappings of keyword arguments. `min_sqnr_db` is a floor for every float output. The model and
     the batches are left as they are.
+
+    A Hugging Face pipeline or a model of sentence-transformers takes a list of its own inputs, such
+    as sentences, and the result is of its class.
     """
     check_floor(min_sqnr_db)
-    model = as_module(model)
+    network, batches, install = open_host(model, calibration)
+    return install(_quantize(as_module(network), batches, qconfig, backend, min_sqnr_db))
+
+
+def _quantize(
+    model: nn.Module,
+    calibration: Any,
+    qconfig: QConfig | QConfigMapping | None,
+    backend: str | BackendConfig,
+    min_sqnr_db: float | None,
+) -> QuantizedModel:
     with _progress() as progress:
         task = progress.add_task("Reading batches", total=None)
         data = Calibration(Forward.of(model), calibration)

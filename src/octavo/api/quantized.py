@@ -1,15 +1,19 @@
 """The module that `convert` and `quantize` return."""
 
 import os
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from octavo.api.assembly import Assembly
 from octavo.api.lowered import LoweredGraph, ProgramRunner
+from octavo.api.stored_reference import with_reference
 from octavo.errors import OctavoError
+from octavo.graph.capture import CapturedGraph
 from octavo.graph.capture.calls import with_signature
 from octavo.program.file import write_program
 from octavo.program.program import Program
@@ -19,7 +23,8 @@ from octavo.report.decisions import Report
 class QuantizedModel(nn.Module):
     """Is called like the float model, and gives the same structure and classes back.
 
-    `report` says what was done to each layer. `config` is the float model's, if it had one.
+    `report` says what was done to each layer. It has the float model's `config`, and those of its
+    attributes that are plain data.
     """
 
     device = torch.device("cpu")
@@ -27,10 +32,13 @@ class QuantizedModel(nn.Module):
     def __init__(self, body: LoweredGraph | Assembly, report: Report, meta: dict[str, Any]) -> None:
         super().__init__()
         self.body, self.report = body, report
-        self._metadata = {"report": report.to_data()}
+        self.metadata: dict[str, Any] = {"report": report.to_data()}
         self.forward = with_signature(body.forward, meta["forward"])
         if meta["config"] is not None:
             self.config = meta["config"]
+        for name, value in meta["traits"].attributes.items():
+            if not hasattr(type(self), name) and not hasattr(self, name):
+                setattr(self, name, value)
         self.eval()
 
     @property
@@ -47,7 +55,13 @@ class QuantizedModel(nn.Module):
         if obstacles(self.body):
             return None
         (program,) = self.programs
-        return replace(program, metadata=self._metadata)
+        return replace(program, metadata=self.metadata)
+
+    @property
+    def reference(self) -> CapturedGraph:
+        """The graph that it was lowered from, if there is only one."""
+        (graph,) = self.body.variants() if isinstance(self.body, Assembly) else [self.body]
+        return graph.reference
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `octavo.load` runs without PyTorch."""
@@ -57,7 +71,20 @@ class QuantizedModel(nn.Module):
                 f"{' '.join(obstacles(self.body))} Move that out of the model and quantize again, "
                 "or keep the module with torch.save."
             )
-        write_program(program, path)
+        write_program(with_reference(program, self.reference), path)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise OctavoError(
+            "A quantized model cannot be saved as a Hugging Face folder. Call save(path) for one "
+            "file that octavo.load runs, or keep the whole object with torch.save."
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `half` and the like come here. The kernels are fixed, so they change nothing."""
+        if (device := fn(torch.empty(0)).device) != self.device:
+            message = f"A quantized model runs on the CPU, so it was not moved to {device}."
+            warnings.warn(message, stacklevel=3)
+        return self
 
     def __repr__(self) -> str:
         share = self.report.int8_fraction

@@ -18,6 +18,7 @@ from octavo.graph.capture import CapturedGraph, NotCapturable
 from octavo.graph.capture.calls import Call, Forward, with_signature
 from octavo.graph.capture.pipeline import capture_call, capture_forward
 from octavo.graph.capture.subject import copy_module, private_copy, run_float
+from octavo.graph.capture.traits import describe_model
 from octavo.program.signature import Parameter
 from octavo.program.structure import Constant, Group, Structure
 
@@ -71,12 +72,11 @@ def _assemble(
     obstacles: list[str],
 ) -> Assembly:
     forward = Forward.of(model)
-    meta = {"forward": forward.plain_signature(), "config": getattr(model, "config", None)}
     types = {path: type(module) for path, module in model.named_modules()}
     for graph in (graph for graphs in variants.values() for graph in graphs):
         graph.meta["module_types"] = types | graph.meta["module_types"]  # Those around a part too.
     layout = Layout(model, _steady_arguments(forward, calls), tuple(obstacles))
-    return Assembly(layout, variants, meta)
+    return Assembly(layout, variants, describe_model(model, calls))
 
 
 def _capture_children(

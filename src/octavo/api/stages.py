@@ -21,6 +21,7 @@ from octavo.accuracy.samples import set_aside
 from octavo.api.assembly import Assembly
 from octavo.api.batches import MEMORY_LIMIT, Calibration, read_batch
 from octavo.api.lowered import LoweredGraph
+from octavo.api.pretrained import quantized_model
 from octavo.api.quantized import QuantizedModel
 from octavo.api.reporting import final_report
 from octavo.api.splitting import cover
@@ -108,7 +109,8 @@ def convert(prepared: Staged) -> QuantizedModel:
         body = _each_graph(reference, LoweredGraph)
     if isinstance(body, Assembly):
         body.meta.pop("samples", None)
-    return QuantizedModel(body, final_report(body, samples.kept if samples else ()), reference.meta)
+    report = final_report(body, samples.kept if samples else ())
+    return quantized_model(body, report, reference.meta)
 
 
 def check_floor(min_sqnr_db: Any) -> None:

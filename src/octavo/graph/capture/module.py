@@ -24,8 +24,9 @@ class CapturedGraph(GraphModule):
     """Is called like the model, while `forward` and `graph` take and give flat tensors.
 
     `meta` holds the `interface`, `notes` for the report, `gaps` (sizes that only the float model
-    handles), the float model's `forward` signature and `config`, and after `prepare`, `samples`
-    and `extremes`: by input, the ranges of the batches that went lowest, highest and least far.
+    handles), the float model's `forward` signature, `config` and `traits`, and after `prepare`,
+    `samples` and `extremes`: by input, the ranges of the batches that went lowest, highest and
+    least far.
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,7 @@ from octavo.graph.capture.subject import (
     run_float,
     without_cache,
 )
+from octavo.graph.capture.traits import describe_model
 from octavo.graph.capture.values import dtype_name
 from octavo.graph.capture.whole_sizes import make_sizes_whole
 from octavo.graph.capture.widen import wide_dtype, widen_graph
@@ -71,8 +72,7 @@ def _capture(model: nn.Module, call: Call, result: Any, path: str) -> CapturedGr
     grown = grow_single_axes(subject)
     while not isinstance(graph := _attempt(subject, result, grown, path), CapturedGraph):
         grown = graph
-    graph.meta["forward"] = Forward.of(model).plain_signature()
-    graph.meta["config"] = getattr(model, "config", None)
+    graph.meta.update(describe_model(model, [call]))
     return graph.eval()
 
 

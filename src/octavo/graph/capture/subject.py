@@ -53,11 +53,16 @@ def private_copy(model: nn.Module) -> nn.Module:
     return private
 
 
-def copy_module(model: nn.Module, share_parameters: bool = False) -> nn.Module:
+def copy_module(
+    model: nn.Module,
+    share_parameters: bool = False,
+    replacing: Mapping[nn.Module, nn.Module] | None = None,
+) -> nn.Module:
     """Attributes that cannot be copied, such as locks and open files, are shared."""
     attributes = [value for module in model.modules() for value in vars(module).values()]
     # The older weight_norm leaves a computed tensor behind, which deepcopy refuses.
     memo = {id(x): own_copy(x) for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
+    memo |= {id(old): new for old, new in (replacing or {}).items()}
     if share_parameters:
         memo |= {id(x): x for x in model.parameters()}
     try:

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 
 from octavo.errors import OctavoError
 from octavo.graph.capture.errors import summary
+from octavo.graph.capture.traits import is_pretrained
 from octavo.interop.models.hub import hub_source, load_hub_model
 from octavo.interop.models.source import ModelSource
 
@@ -51,8 +52,7 @@ def _load(name: str) -> ModelSource:
 def _describe(model: nn.Module | ExportedProgram, name: str) -> ModelSource:
     if isinstance(model, ExportedProgram):
         return ModelSource(model, name, fixed_sizes=_fixed_sizes(model))
-    transformers = sys.modules.get("transformers")
-    if transformers and isinstance(model, transformers.PreTrainedModel):
+    if is_pretrained(model):
         return hub_source(model, name)
     return ModelSource(model, name)
 

@@ -1,0 +1,175 @@
+"""Objects that turn raw samples into calls of a network: sentence-transformers' models, and
+Hugging Face pipelines. Quantizing one gives a copy of it around a quantized network.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from octavo.api.quantized import QuantizedModel
+from octavo.errors import OctavoError
+from octavo.graph.capture.calls import Call
+from octavo.graph.capture.errors import summary
+from octavo.graph.capture.subject import copy_module
+from octavo.graph.capture.traits import is_instance
+
+_BATCH_SIZE = 8
+_OWN = "transformer_output"  # For where a later module writes to the same name.
+_SENTENCE_CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
+
+
+class Hosted(NamedTuple):
+    """A float network, its batches, and the function that puts its quantized form in its place."""
+
+    network: Any
+    batches: Any
+    install: Callable[[QuantizedModel], Any]
+
+
+def open_host(model: Any, samples: Any) -> Hosted:
+    """A plain model is its own network."""
+    if is_instance(model, "transformers.pipelines.base", "Pipeline"):
+        batches = _pipeline_calls(model, samples)
+        return Hosted(model.model, batches, partial(_pipeline_around, model))
+    if _is_sentence_model(model) and not _are_features(samples):
+        return _open_sentence_model(model, samples)
+    return Hosted(model, samples, lambda fast: fast)
+
+
+def quantized_network(fast: Any) -> Any:
+    """The network within what `quantize` returned."""
+    if is_instance(fast, "transformers.pipelines.base", "Pipeline"):
+        return fast.model
+    return getattr(fast[0], "model", fast) if _is_sentence_model(fast) else fast
+
+
+def _in_batches(samples: Any) -> Iterator[list[Any]]:
+    if isinstance(samples, str | bytes | Mapping) or not isinstance(samples, Iterable):
+        raise OctavoError(
+            f"The calibration data is a {type(samples).__name__}, but it must be a list of typical "
+            "inputs, such as a few dozen sentences."
+        )
+    remaining = iter(samples)
+    while batch := list(islice(remaining, _BATCH_SIZE)):
+        yield batch
+
+
+def _refusal(model: Any, sample: Any, error: Exception) -> OctavoError:
+    return OctavoError(
+        f"The {type(model).__name__} cannot take the calibration samples, which are of type "
+        f"{type(sample).__name__} ({summary(error)}). Give a list of inputs that it accepts."
+    )
+
+
+def _pipeline_calls(pipeline: Any, samples: Any) -> Iterator[Call]:
+    """One sample at a time, since not every tokenizer can pad."""
+    if pipeline._pipeline_calls_generate:
+        raise OctavoError(
+            f"The {type(pipeline).__name__} generates, and a quantized model keeps no key-value "
+            "cache to do that with. Quantize the parts that run once, such as an encoder."
+        )
+    for sample in chain.from_iterable(_in_batches(samples)):
+        calls: list[Call] = []
+
+        def record(_: nn.Module, args: Any, kwargs: Any, calls: list[Call] = calls) -> None:
+            calls.append(Call(args, dict(kwargs)).copy())
+
+        with pipeline.model.register_forward_pre_hook(record, with_kwargs=True):
+            try:
+                copy.copy(pipeline)(sample)  # A pipeline counts its calls.
+            except Exception as error:
+                raise _refusal(pipeline, sample, error) from error
+        yield from calls
+
+
+def _pipeline_around(pipeline: Any, fast: QuantizedModel) -> Any:
+    twin = copy.copy(pipeline)
+    twin.model, twin.device = fast, fast.device
+    twin.report, twin.save = fast.report, fast.save
+    return twin
+
+
+def _is_sentence_model(model: Any) -> bool:
+    return any(is_instance(model, "sentence_transformers", name) for name in _SENTENCE_CLASSES)
+
+
+def _are_features(samples: Any) -> bool:
+    """Whether the batches are tokenized already, for `forward` and not for `encode`."""
+    first = samples[0] if isinstance(samples, list | tuple) and samples else samples
+    return isinstance(first, Mapping) and any(isinstance(x, Tensor) for x in first.values())
+
+
+def _open_sentence_model(model: Any, samples: Any) -> Hosted:
+    if type(model[0]).__name__ != "Transformer" or model.backend != "torch":
+        raise OctavoError(
+            f"The {type(model).__name__} starts with a {type(model[0]).__name__} on the "
+            f'"{model.backend}" back end, but Octavo quantizes a Transformer on "torch". Load it '
+            "so, or quantize the networks in it one by one."
+        )
+    if isinstance(model[0].model, QuantizedModel):
+        raise OctavoError("The model is quantized already. Give the float model that it came from.")
+    network = _SentenceNetwork(model)
+
+    def batches() -> Iterator[dict[str, Tensor]]:
+        prompt = model.prompts.get(model.default_prompt_name)
+        for batch in _in_batches(samples):
+            try:
+                features = model.preprocess(batch, prompt=prompt)
+            except Exception as error:
+                raise _refusal(model, batch[0], error) from error
+            network.settings.update({k: x for k, x in features.items() if not torch.is_tensor(x)})
+            yield _tensors(features)
+
+    return Hosted(network, batches(), partial(_sentence_model_around, model))
+
+
+class _SentenceNetwork(nn.Module):
+    """From token ids to the transformer's output and the model's, with the model's module paths."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        for name, module in model.named_children():
+            self.add_module(name, module)
+        self.config = model[0].config
+        self.settings: dict[str, Any] = {}
+        self._is_pooled = len(model) > 1 and type(model[1]).__name__ == "Pooling"
+
+    def forward(self, **tensors: Tensor) -> dict[str, Tensor]:
+        first: Any
+        first, *others = self.children()
+        features, name = first(self.settings | tensors), first.module_output_name
+        if self._is_pooled and "attention_mask" in tensors:
+            # Pooling reads no padding. With zeros there, the engine can skip those rows.
+            is_token = tensors["attention_mask"].bool()[..., None]
+            features[name] = torch.where(is_token, features[name], 0.0)
+        tokens = features[name]
+        for module in others:
+            features = module(features)
+        results = {x: features[x] for x in ("sentence_embedding", "scores") if x in features}
+        return results | {_OWN if others and name in results else name: tokens}
+
+
+def _sentence_model_around(model: Any, fast: QuantizedModel) -> Any:
+    """The modules after the transformer stay, since prompts and options act on them."""
+    twin: Any = copy_module(model, replacing={model[0].model: fast})
+    vars(twin[0])["forward"] = partial(_run_transformer, twin[0])
+    vars(twin).update(report=fast.report, save=fast.save, save_pretrained=fast.save_pretrained)
+    return twin.cpu().eval()
+
+
+def _run_transformer(transformer: Any, features: Any, **options: Any) -> Any:
+    outputs, name = (
+        transformer.model(**_tensors(features), **options),
+        transformer.module_output_name,
+    )
+    features[name] = outputs.get(_OWN, outputs[name])
+    return features
+
+
+def _tensors(features: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: value for name, value in features.items() if torch.is_tensor(value)}

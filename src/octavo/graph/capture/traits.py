@@ -1,0 +1,65 @@
+"""What the code around a model reads off it, and so must also find on the quantized one."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from torch import nn
+
+from octavo.graph.capture.calls import Call, Forward
+
+_FROM_TRANSFORMERS = ("base_model_prefix", "dtype", "input_modalities", "main_input_name")
+_USUAL_FLAGS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """`attributes` are the model's plain data, such as timm's `pretrained_cfg`.
+
+    A Hugging Face model also has an `architecture`, and `idle_flags`: keyword arguments that
+    calibration left out, with the values that mean the same as that.
+    """
+
+    attributes: dict[str, Any]
+    architecture: str | None
+    idle_flags: dict[str, bool]
+
+
+def describe_model(model: nn.Module, calls: Sequence[Call]) -> dict[str, Any]:
+    """The entries of `meta` that every stage passes on."""
+    forward, config = Forward.of(model), getattr(model, "config", None)
+    attributes = {
+        name: value
+        for name, value in vars(model).items()
+        if not name.startswith("_") and name != "hf_device_map" and _is_plain(value)
+    }
+    architecture, flags = None, {}
+    if is_pretrained(model):
+        architecture = type(model).__name__
+        attributes |= {name: getattr(model, name, None) for name in _FROM_TRANSFORMERS}
+        if cast(Any, model).can_generate():
+            attributes["output_modalities"] = getattr(model, "output_modalities", "text")
+        flags = {name: getattr(config, name, usual) for name, usual in _USUAL_FLAGS.items()}
+        flags["use_cache"] = False
+        given = {name for call in calls for name in forward.by_name(call)}
+        flags = {name: value for name, value in flags.items() if name not in given}
+    traits = Traits(attributes, architecture, flags)
+    return {"forward": forward.plain_signature(), "config": config, "traits": traits}
+
+
+def is_pretrained(model: Any) -> bool:
+    return is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` for a class of a library that may not be installed. It imports nothing."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
+    if type(value) in (tuple, list):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
