@@ -35,6 +35,7 @@ _HOMES = {
     "conv2d": "octavo.api.functional",
     "conv_transpose2d": "octavo.api.functional",
     "linear": "octavo.api.functional",
+    "export_onnx": "octavo.interop.onnx.export",
     "from_torch_ao": "octavo.interop.torch_ao",
     "lint": "octavo.graph.lint",
     "QDType": "octavo.tensor.dtypes",

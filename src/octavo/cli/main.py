@@ -9,6 +9,7 @@ import octavo
 from octavo.cli.bench import bench
 from octavo.cli.compare import compare
 from octavo.cli.devices import devices
+from octavo.cli.export import export
 from octavo.cli.inspect import inspect
 from octavo.cli.profile import profile
 from octavo.cli.quantize import quantize
@@ -27,6 +28,7 @@ app.command()(quantize)
 app.command()(inspect)
 app.command()(compare)
 app.command()(profile)
+app.command()(export)
 app.command()(bench)
 app.command()(devices)
 

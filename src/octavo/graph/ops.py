@@ -41,6 +41,11 @@ def largest_group_norm(rows: Tensor) -> Tensor:
     return accumulator_groups(rows).square().sum(-3).sum(-1).amax((-2, -1)).sqrt()
 
 
+def peak_scales(rows: Tensor, quant_max: int) -> Tensor:
+    """For each row, the scale at which its largest magnitude is `quant_max`."""
+    return rows.abs().amax(-1, keepdim=True).clamp_min(_SMALLEST_PEAK) / quant_max
+
+
 def _register(function: Callable[..., Any]) -> Any:
     name = function.__name__
     _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
@@ -84,7 +89,7 @@ def dequantize_per_channel(q: Tensor, scales: Tensor, zero_points: Tensor, axis:
 def quantize_per_row(
     x: Tensor, quant_max: int, group_norm: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    scales = x.abs().amax(-1, keepdim=True).clamp_min(_SMALLEST_PEAK) / quant_max
+    scales = peak_scales(x, quant_max)
     if group_norm:
         # The norms are those of the scaled row: the unscaled ones can underflow.
         excess = largest_group_norm(x * scales.reciprocal()).unsqueeze(-1) / group_norm

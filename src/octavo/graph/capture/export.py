@@ -59,7 +59,7 @@ class Trace:
         self.held: set[Axis] = set()
         """Axes that were fixed on purpose, to keep the trace quick."""
         try:
-            with _quiet(), plain_inference():
+            with quiet(), plain_inference():
                 self.program = decompose(self._export(subject, tensors))
         except NotCapturable:
             raise
@@ -185,7 +185,7 @@ def _recording(branches: dict[Any, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Export logs its own internals, and prints the partial graph when it fails."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)

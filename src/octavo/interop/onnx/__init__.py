@@ -1,0 +1,1 @@
+"""ONNX export. `rewrite` respells the reference graph, and torch.onnx translates that."""

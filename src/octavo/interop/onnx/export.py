@@ -1,0 +1,143 @@
+"""`octavo.export_onnx`"""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from octavo.api.assembly import Assembly
+from octavo.api.hosts import quantized_network
+from octavo.api.quantized import QuantizedModel, obstacles
+from octavo.api.stored_reference import read_reference
+from octavo.engines.engine import Engine
+from octavo.errors import OctavoError
+from octavo.graph.capture.errors import summary
+from octavo.graph.capture.export import quiet
+from octavo.graph.capture.subject import plain_inference
+from octavo.graph.stage import stage_of
+from octavo.interop.extras import require_extra
+from octavo.interop.onnx.rewrite import in_onnx_terms
+from octavo.program import dims
+from octavo.program.file import read_program
+from octavo.program.input_sizes import read_sizes
+from octavo.program.interface import Interface
+
+OPSET = 20  # The first with Gelu.
+_FACTS = ("source", "labels")
+
+
+def export_onnx(model: Any, path: str | os.PathLike[str], *, plain: bool = False) -> None:
+    """Write a quantized model as standard ONNX, in which its free sizes stay free.
+
+    `model` is what `quantize`, `convert`, `convert_to_reference` or `load` returned, or the path
+    of a saved model. Needs the extra `onnx`.
+
+    Some layers are respelled for ONNX Runtime's kernels, and for x86 CPUs without VNNI. With
+    `plain`, each is a bare Q/DQ pattern, which such CPUs can get wrong.
+    """
+    require_extra("onnx", "onnxscript", "ONNX export")
+    if not isinstance(path, str | os.PathLike):
+        raise OctavoError(f"The path is of type {type(path).__name__}. Give a str or a Path.")
+    reference, interface, metadata = _reference_of(quantized_network(model))
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise OctavoError(f"Cannot write {path}: it is not a regular file. Name a file.")
+    try:
+        # Made beside the target and moved once it is whole, so that a failure leaves the old file.
+        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
+            _write(in_onnx_terms(reference, plain), interface, metadata, Path(folder, target.name))
+            for file in sorted(Path(folder).iterdir(), reverse=True):  # Over 2 GB, it is two files.
+                file.replace(target.with_name(file.name))
+    except OSError as error:
+        raise OctavoError(
+            f"Cannot write {path}: {error.strerror}. Choose a writable folder with free space."
+        ) from error
+
+
+def _reference_of(model: Any) -> tuple[GraphModule, Interface, Mapping[str, Any]]:
+    if isinstance(model, str | os.PathLike | Engine):
+        program = model.program if isinstance(model, Engine) else read_program(model)
+        return read_reference(program), program.interface, program.metadata
+    if stage_of(model) == "reference":
+        return model, model.interface, {}
+    if not isinstance(model, QuantizedModel):
+        raise OctavoError(
+            f"The model is a {type(model).__name__}, but export_onnx takes what quantize, convert "
+            "or load returned. Quantize it first."
+        )
+    if isinstance(model.body, Assembly) and model.body.layout.obstacles:
+        raise OctavoError(
+            f"The model cannot be exported, because ONNX needs one graph. "
+            f"{' '.join(obstacles(model.body))} Move that out of the model and quantize again."
+        )
+    return model.reference, model.reference.interface, model.metadata
+
+
+def _write(
+    graph: GraphModule, interface: Interface, metadata: Mapping[str, Any], path: Path
+) -> None:
+    import onnx
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    try:
+        with quiet(), plain_inference():
+            exported: Any = torch.onnx.export(
+                graph.eval(),
+                _example(graph, interface),
+                input_names=[each.name for each in interface.inputs],
+                output_names=_output_names(interface),
+                dynamic_shapes=tuple(_free_axes(each.shape) for each in interface.inputs),
+                opset_version=OPSET,
+                verbose=False,
+            )
+        ClearMetadataAndDocStringPass()(exported.model)  # Tracebacks, with this machine's paths.
+        for name in _FACTS:
+            if fact := metadata.get(name):
+                text = fact if isinstance(fact, str) else json.dumps(fact)
+                exported.model.metadata_props[name] = text
+        exported.save(path)
+        onnx.checker.check_model(path)
+    except (torch.onnx.OnnxExporterError, onnx.checker.ValidationError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise OctavoError(
+            f"The model cannot be written as ONNX: {summary(cause)}. "
+            "Move that op out of the model, and quantize again."
+        ) from error
+
+
+def _example(graph: GraphModule, interface: Interface) -> tuple[Tensor, ...]:
+    """Inputs that are only traced. Tracing would fix a size of 1, so those grow where they may."""
+    shapes = [node.meta["shape"] for node in graph.graph.find_nodes(op="placeholder")]
+    sizes = read_sizes(interface, shapes)
+    single = [name for name, size in sizes.items() if size == 1]
+    for names in (single, *([name] for name in single)):
+        grown = sizes | dict.fromkeys(names, 2)
+        if all(condition.holds(grown) for condition in interface.conditions):
+            sizes = grown
+    return tuple(
+        torch.zeros([dims.evaluate(x, sizes) for x in each.shape], dtype=getattr(torch, each.dtype))
+        for each in interface.inputs
+    )
+
+
+def _free_axes(shape: dims.Shape) -> dict[int, Any]:
+    """A size is named after its first axis: `input_ids.shape[1]` becomes `input_ids_1`."""
+    names = {axis: dims.symbol_name(x) for axis, x in enumerate(shape) if not isinstance(x, int)}
+    return {
+        axis: re.sub(r"(\.shape|\W)+", "_", name).strip("_") if name else torch.export.Dim.AUTO
+        for axis, name in names.items()
+    }
+
+
+def _output_names(interface: Interface) -> list[str]:
+    taken = {each.name for each in interface.inputs}
+    return [f"output.{x}" if x in taken else x for x in interface.signature.output_names]
