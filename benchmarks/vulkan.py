@@ -27,7 +27,7 @@ from octavo.tensor.qparams import per_tensor_qparams
 MODELS = ("resnet18", "resnet50", "mobilenetv2", "minilm", "distilbert")
 PARTS = ("checks", "race", "quantize")
 MOST_LOST_DB = 1
-QUANTIZED_VALUES = 2**25
+QUANTIZED_VALUES = 2**26
 NO_HALVES = dict.fromkeys(("use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic"), False)
 PEERS = {
     "ncnn-int8": (True, {}),
@@ -114,16 +114,17 @@ def race_a_copy(name: str) -> None:
     floats = np.random.default_rng(0).standard_normal(QUANTIZED_VALUES, np.float32)
     x, moved = DeviceArray.of(floats, device), 5 * QUANTIZED_VALUES
 
-    def wait_for(buffer: object) -> None:
-        DeviceArray(device, buffer, np.dtype(np.uint8), (1,)).read()
+    def quantize() -> None:
+        run_quantize(x, params, name)
+        device.finish()
 
     def copy() -> None:
         encoder, target = device.encoder(), device.buffer(moved // 2)
         encoder.copy_buffer_to_buffer(x.buffer, 0, target, 0, moved // 2)
         device.submit(encoder)
-        wait_for(target)
+        device.finish()
 
-    jobs = {"quantize": lambda: wait_for(run_quantize(x, params, name).buffer), "copy": copy}
+    jobs = {"quantize": quantize, "copy": copy}
     rates = {job: moved / seconds / 1e9 for job, seconds in median_seconds(jobs, 3).items()}
     print(
         f"Quantizing {QUANTIZED_VALUES:,} values moves {rates['quantize']:.2f} GB/s, and a buffer "

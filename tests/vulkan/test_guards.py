@@ -79,6 +79,31 @@ except octavo.OctavoError as error:
     assert message in run_script(script, VK_DRIVER_FILES="none", VK_ICD_FILENAMES="none")
 
 
+def test_too_little_memory_and_a_lost_device_are_errors(run_script, adapter):
+    if adapter.kind != "software":
+        pytest.skip("only a software driver's memory can be limited from here")
+    script = """
+import octavo, resource
+engine, x = octavo.load("model", device="vulkan"), np.ones((2**22, 4), np.uint8)
+def attempt(rows):
+    try:
+        print(engine(x[:rows]).sum())
+    except octavo.OctavoError as error:
+        print(error)
+attempt(2)
+pages = int(open("/proc/self/statm").read().split()[0])
+resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 2**26, -1))
+attempt(len(x))
+attempt(2)
+engine.device.handle.destroy()
+attempt(2)
+"""
+    before, too_large, after, lost = run_script(script).splitlines()
+    assert before == after == "24"
+    assert "memory" in too_large
+    assert "Start the program again" in lost
+
+
 def test_a_loop_is_right_up_to_the_drivers_limit_and_refused_beyond_it():
     program = program_of(lambda x: [apply("running_sum", x)], "int32")
     engine = VulkanEngine(program, tuning=replace(BOTH[1], most_turns=BOTH[0].most_turns))

@@ -11,6 +11,7 @@ import numpy as np
 
 from octavo.engines.engine import Engine
 from octavo.engines.loading import create_engine
+from octavo.engines.vulkan.adapters import is_vulkan
 from octavo.program.builder import ProgramBuilder
 from octavo.program.dims import Shape, symbol
 from octavo.program.expr import Expr, gather, load, select
@@ -56,9 +57,14 @@ def run_binary(op: str, a: Data, b: Data, params: Sequence[QParams], device: str
     return run(engine, [*tensors, *map(np.atleast_1d, numbers)]).reshape(shape)
 
 
-def run_lookup(planes: Data, rows: np.ndarray, columns: np.ndarray, device: str) -> Data:
-    """`planes[:, rows][:, :, columns]`."""
-    return run(_lookup(planes.dtype.name, device), [planes, rows, columns])
+def run_take(x: Data, places: np.ndarray, axis: int, device: str) -> Data:
+    """`np.take`, for places that are in range."""
+    if not is_vulkan(device):
+        return x.take(places, axis)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    source = x.reshape(math.prod(before), x.shape[axis], math.prod(after))
+    result = run(_taker(x.dtype.name, not after, device), [source, places])
+    return result.reshape(*before, len(places), *after)
 
 
 def _by_channel(
@@ -133,15 +139,15 @@ def _pointwise(
 
 
 @functools.cache
-def _lookup(dtype: str, device: str) -> Engine:
-    planes, height, width, rows, columns = map(symbol, ("n", "height", "width", "rows", "columns"))
-    specs = [(dtype, (planes, height, width)), ("int64", (rows,)), ("int64", (columns,))]
-    builder = ProgramBuilder([Input(f"input {i}", *spec) for i, spec in enumerate(specs)])
-    source, row, column = builder.inputs
-    shape = planes, rows, columns
-    table = replace(source, shape=(*shape, height, width), strides=(height * width, 0, 0, width, 1))
-    places = load(replace(row, shape=shape, strides=(0, 1, 0))), load(column.expand(shape))
-    return _engine(builder, "lookup", shape, gather(table, places), device)
+def _taker(dtype: str, is_last: bool, device: str) -> Engine:
+    outer, length, count = map(symbol, ("outer", "length", "count"))
+    inner = 1 if is_last else symbol("inner")
+    specs = [Input("x", dtype, (outer, length, inner)), Input("places", "int64", (count,))]
+    builder, shape = ProgramBuilder(specs), (outer, count, inner)
+    source, places = builder.inputs
+    table = replace(source, shape=(*shape, length), strides=(length * inner, 0, 1, inner))
+    index = load(replace(places, shape=shape, strides=(0, 1, 0)))
+    return _engine(builder, "take", shape, gather(table, [index]), device)
 
 
 def _engine(builder: ProgramBuilder, name: str, shape: Shape, value: Expr, device: str) -> Engine:

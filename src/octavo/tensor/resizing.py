@@ -1,13 +1,12 @@
 """Nearest-neighbour upsampling, which moves integers and so keeps their scale."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from octavo.errors import OctavoError
-from octavo.tensor.kernels import run_lookup
+from octavo.tensor.kernels import run_take
 from octavo.tensor.qparams import as_integer, single_number
 from octavo.tensor.qtensor import QTensor
 
@@ -32,11 +31,8 @@ def upsample_nearest2d(
     if len(both) != 2:
         raise OctavoError(f"{name} is {setting}, but must be one or two numbers.")
     rows, columns = (_sources(*each, name) for each in zip(x.shape[2:], both, strict=True))
-    planes = x.data.reshape(math.prod(x.shape[:2]), *x.shape[2:])
-    result = run_lookup(planes, rows, columns, x.device)
-    return QTensor(
-        result.reshape(*x.shape[:2], len(rows), len(columns)), x.params, x.as_torch, x.device
-    )
+    result = run_take(run_take(x.data, columns, 3, x.device), rows, 2, x.device)
+    return QTensor(result, x.params, x.as_torch, x.device)
 
 
 def _sources(length: int, setting: Any, name: str) -> np.ndarray:

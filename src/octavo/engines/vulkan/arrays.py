@@ -21,7 +21,9 @@ class DeviceArray:
     @classmethod
     def of(cls, array: np.ndarray, device: Device) -> "DeviceArray":
         with device.in_use():
-            return cls(device, device.upload(array), array.dtype, array.shape)
+            buffer = device.upload(array, encoder := device.encoder())
+            device.submit(encoder)
+        return cls(device, buffer, array.dtype, array.shape)
 
     @property
     def ndim(self) -> int:

@@ -1,10 +1,11 @@
 """An open adapter: its memory, its compiled shaders and its queue."""
 
+import atexit
+import contextlib
 import ctypes
 import functools
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,9 @@ from octavo.errors import OctavoError
 _ROW_BYTES = 16 * TEXTURE_WIDTH
 _RUN_BYTES = 32  # A run of int64, which a thread may write past the end of a tensor.
 _MOST_BYTES = 2**31 - 2**20  # Shaders count in i32.
+_MOST_QUEUED = 2**29  # Queued work holds its memory, so a caller may run only so far ahead.
+_MOST_UNSTAGED = 2**20
+_STORAGE = "STORAGE|COPY_SRC|COPY_DST"
 _LAYOUTS: dict[str, dict[str, Any]] = {
     "parameters": {"buffer": {"type": "uniform", "has_dynamic_offset": True}},
     "read": {"buffer": {"type": "read-only-storage"}},
@@ -23,6 +27,10 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
     "texture": {"texture": {"sample_type": "sint"}},
 }
 _opening = threading.Lock()
+
+
+class OutOfMemory(OctavoError):
+    pass
 
 
 class Pipeline(NamedTuple):
@@ -60,7 +68,6 @@ class Device:
         import wgpu
 
         self.adapter, self._errors = adapter, (wgpu.GPUError, RuntimeError)
-        self._out_of_memory = wgpu.GPUOutOfMemoryError
         if "shader-int64" not in adapter.handle.features:
             raise OctavoError(
                 f"{adapter.name} has no 64-bit integers in shaders, which the Vulkan engine needs. "
@@ -75,9 +82,10 @@ class Device:
         limits = self.limits = dict(self.handle.limits)
         self.most_bytes = min(limits["max-buffer-size"], _MOST_BYTES) // _ROW_BYTES * _ROW_BYTES
         self.pipelines: dict[Source, Pipeline] = {}
-        self._unfinished: list[Any] = []
+        self._queued_bytes = 0
+        atexit.register(self._finish_at_exit)
 
-    @contextmanager
+    @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """One thread at a time, and wgpu's errors as ours."""
         refuse_after_fork()
@@ -86,15 +94,15 @@ class Device:
                 yield
         except OctavoError:
             raise
-        except self._out_of_memory as error:
-            raise OctavoError(
-                f"{self.adapter.name} is out of memory. Use smaller batches, or free other "
-                "models and tensors."
-            ) from error
         except self._errors as error:
+            if "not enough memory" in str(error).lower() or "OutOfMemory" in type(error).__name__:
+                raise OutOfMemory(
+                    f"{self.adapter.name} is out of memory. Use smaller batches, or free other "
+                    "models and tensors."
+                ) from error
             raise OctavoError(
                 f"{self.adapter.name} failed: {' '.join(str(error).split())[:400]}. "
-                'Update its driver, or use device="cpu".'
+                'Start the program again, or use device="cpu".'
             ) from error
 
     def form(self, size: int, prefers_texture: bool) -> Form:
@@ -126,9 +134,12 @@ class Device:
                 f'takes {self.most_bytes >> 20:,} MiB. Use smaller inputs, or device="cpu".'
             )
 
-    def buffer(self, size: int, usage: str = "STORAGE|COPY_SRC|COPY_DST") -> Any:
+    def buffer(self, size: int, usage: str = _STORAGE, is_mapped: bool = False) -> Any:
         self.check_size(size)
-        return self.handle.create_buffer(size=padded(size), usage=usage)
+        self._queued_bytes += padded(size)
+        return self.handle.create_buffer(
+            size=padded(size), usage=usage, mapped_at_creation=is_mapped
+        )
 
     def texture(self, size: int) -> Texture:
         handle = self.handle.create_texture(
@@ -136,41 +147,65 @@ class Device:
         )
         return Texture(handle, handle.create_view(), padded(size))
 
-    def write(self, buffer: Any, array: np.ndarray) -> None:
-        """wgpu takes whole words only. The bytes go to the device with the next submit."""
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        whole = len(data) // 4 * 4
-        if whole:
-            self.handle.queue.write_buffer(buffer, 0, data[:whole])
-        if whole < len(data):
-            self.handle.queue.write_buffer(buffer, whole, data[whole:].tobytes().ljust(4, b"\0"))
+    def write(self, encoder: Any, buffer: Any, array: np.ndarray) -> None:
+        """Large arrays get a staging buffer of ours: if wgpu's own does not fit, the device is lost."""
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        size = -(-len(data) // 4) * 4  # wgpu moves whole words only.
+        if size > _MOST_UNSTAGED:
+            stage = self.buffer(size, "MAP_WRITE|COPY_SRC", is_mapped=True)
+            stage.write_mapped(data)
+            stage.unmap()
+            encoder.copy_buffer_to_buffer(stage, 0, buffer, 0, size)
+        elif size:
+            self.handle.queue.write_buffer(buffer, 0, data.tobytes().ljust(size, b"\0"))
 
-    def upload(self, array: np.ndarray, usage: str = "STORAGE|COPY_SRC|COPY_DST") -> Any:
-        buffer = self.buffer(array.nbytes, usage)
-        self.write(buffer, array)
+    def upload(self, array: np.ndarray, encoder: Any) -> Any:
+        buffer = self.buffer(array.nbytes)
+        self.write(encoder, buffer, array)
+        return buffer
+
+    def uniform(self, words: np.ndarray) -> Any:
+        buffer = self.buffer(words.nbytes, "UNIFORM", is_mapped=True)
+        if words.size:
+            buffer.write_mapped(words)
+        buffer.unmap()
         return buffer
 
     def encoder(self) -> Any:
         return self.handle.create_command_encoder()
 
     def submit(self, encoder: Any, reads: Sequence[tuple[Any, np.ndarray]] = ()) -> None:
-        """Queue the work. With `reads`, wait for it and fill each array from its buffer."""
+        """Queue the work. With `reads`, wait for it and fill each array from its buffer.
+
+        Each read has a new staging buffer: one left mapped by Ctrl-C would abort the next submit.
+        """
         stages = [(self.buffer(x.nbytes, "MAP_READ|COPY_DST"), b, x) for b, x in reads if x.size]
         for stage, buffer, _ in stages:
             encoder.copy_buffer_to_buffer(buffer, 0, stage, 0, stage.size)
         self.handle.queue.submit([encoder.finish()])
-        if not stages:
-            return
-        # A wait that is interrupted must leave its callbacks alive until the work is done.
-        self._unfinished += [stage.map_async("READ_NOSYNC") for stage, _, _ in stages]
-        for promise in self._unfinished:
-            promise.sync_wait()
-        self._unfinished.clear()
+        if stages:
+            self._wait([stage.map_async("READ_NOSYNC") for stage, _, _ in stages])
+        elif self._queued_bytes > _MOST_QUEUED:
+            self.finish()
         for stage, _, array in stages:
             data = np.frombuffer(stage.read_mapped(copy=False), np.uint8, array.nbytes)
             array.reshape(-1).view(np.uint8)[:] = data
             del data
             stage.unmap()
+
+    def finish(self) -> None:
+        """Waits until all the queued work is done."""
+        self._wait([self.handle.queue.on_submitted_work_done_async()])
+
+    def _wait(self, promises: Sequence[Any]) -> None:
+        for promise in promises:
+            promise.sync_wait()
+        self._queued_bytes = 0
+
+    def _finish_at_exit(self) -> None:
+        """A software driver's threads must not be at work while its library is unloaded."""
+        with contextlib.suppress(OctavoError), self.in_use():
+            self.finish()
 
 
 def copy_to_texture(encoder: Any, buffer: Any, texture: Texture, size: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from octavo.engines.engine import Engine, Shapes
 from octavo.engines.faults import failed_check
 from octavo.engines.vulkan.arrays import DeviceArray
-from octavo.engines.vulkan.device import open_device
+from octavo.engines.vulkan.device import OutOfMemory, open_device
 from octavo.engines.vulkan.executable import Executable, Plan
 from octavo.engines.vulkan.tuning import Tuning
 from octavo.engines.vulkan.workspace import Workspace, record
@@ -51,14 +51,19 @@ class VulkanEngine(Engine):
         return self._plans[shapes]
 
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        with self.device.in_use():
-            plan = self.plan(tuple(array.shape for array in inputs))
-            outputs = [np.empty(shape, dtype) for shape, dtype in plan.outputs]
-            self._submit(plan, self._workspace, inputs, outputs)
+        try:
+            with self.device.in_use():
+                plan = self.plan(tuple(array.shape for array in inputs))
+                outputs = [np.empty(shape, dtype) for shape, dtype in plan.outputs]
+                self._submit(plan, inputs, outputs)
+        except OutOfMemory:
+            with self.device.in_use():
+                self._workspace.let_go()
+            raise
         return outputs
 
     def run_on_device(self, inputs: Sequence[np.ndarray | DeviceArray]) -> list[DeviceArray]:
-        """As `run`, but the results stay on the adapter, and the engine keeps no memory.
+        """As `run`, but the results stay on the adapter, and the engine keeps little memory.
 
         It does not wait for them, unless the program has checks.
         """
@@ -67,24 +72,21 @@ class VulkanEngine(Engine):
             x.device is not self.device for x in given.values()
         ):
             raise OctavoError(f"The inputs have other dtypes, or are not on {self.adapter.device}.")
-        with self.device.in_use():
+        buffers, workspace = {name: x.buffer for name, x in given.items()}, self._workspace
+        with self.device.in_use(), workspace.borrowing(buffers):
             plan = self.plan(tuple(array.shape for array in inputs))
-            workspace = Workspace(self.executable, {name: x.buffer for name, x in given.items()})
-            self._submit(plan, workspace, inputs, [])
-        return [
-            DeviceArray(self.device, workspace.buffer(output.buffer), dtype, shape)
-            for output, (shape, dtype) in zip(self.program.outputs, plan.outputs, strict=True)
-        ]
+            self._submit(plan, inputs, [])
+            return [
+                DeviceArray(self.device, workspace.buffer(output.buffer), dtype, shape)
+                for output, (shape, dtype) in zip(self.program.outputs, plan.outputs, strict=True)
+            ]
 
     def _submit(
-        self,
-        plan: Plan,
-        workspace: Workspace,
-        inputs: Sequence[np.ndarray | DeviceArray],
-        outputs: Sequence[np.ndarray],
+        self, plan: Plan, inputs: Sequence[np.ndarray | DeviceArray], outputs: Sequence[np.ndarray]
     ) -> None:
+        workspace = self._workspace
         commands, encoder = workspace.commands(plan), self.device.encoder()
-        workspace.write(inputs)
+        workspace.write(encoder, inputs)
         names = (output.buffer for output in self.program.outputs)
         reads = [(workspace.buffer(name), x) for name, x in zip(names, outputs, strict=False)]
         fault = np.zeros(1, np.int32)

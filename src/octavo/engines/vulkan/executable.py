@@ -78,7 +78,7 @@ class Executable:
 
     def _upload(self, array: np.ndarray) -> Any:
         device, encoder = self.device, self.device.encoder()
-        result = buffer = device.upload(array)
+        result = buffer = device.upload(array, encoder)
         if device.form(array.nbytes, self.tuning.reads_textures).is_texture:
             result = device.texture(array.nbytes)
             copy_to_texture(encoder, buffer, result, array.nbytes)
@@ -134,9 +134,7 @@ class Executable:
             dispatches.append(Dispatch(step, k, self._pipeline(k, forms), forms, grid, offsets))
         words = np.array([value & 0xFFFFFFFF for value in table], np.uint32)
         outputs = [(tuple(map(size, x.shape)), np.dtype(x.dtype)) for x in self.program.outputs]
-        return Plan(
-            sizes, dispatches, needs, self.device.upload(words, "UNIFORM|COPY_DST"), outputs
-        )
+        return Plan(sizes, dispatches, needs, self.device.uniform(words), outputs)
 
     def _check_reach(self, k: Kernel, step: int, size: Callable[[Dim], int]) -> None:
         where, name = self.program.steps[step].name or "The model", self.device.adapter.name

@@ -113,8 +113,10 @@ def _sum_in_stages(
     k.share("lefts", "vec4<i32>", tile.stage * left_pitch)
     k.share("rights", "vec4<i32>", tile.stage * right_pitch)
     fetcher, slot = (k.index(f"i32(local {op} {tile.stage}u)") for op in "/%")
-    own_rows = [k.pin(fetcher + start) for start in range(0, height, fetchers)]
-    own_runs = [k.pin(fetcher + start) for start in range(0, runs, fetchers)]
+    own_rows, own_runs = (  # Threads to spare repeat a fetch, which the cache answers.
+        [k.index(f"({k.render(fetcher)} + {i}) & {count - 1}") for i in range(0, count, fetchers)]
+        for count in (height, runs)
+    )
     origins = [operands.origin(k.pin(corner[0] + row)) for row in own_rows]
     down, across, turn_in_stage = (k.render(x) for x in (*place, slot))
 
@@ -134,15 +136,14 @@ def _sum_in_stages(
                     for left, total in zip(staged, column, strict=True):
                         operands.accumulate(total, left, right)
         k.barrier()
-        for row, left in zip(map(k.render, own_rows), lefts, strict=True):
-            with k.when(f"{row} < {height}" if height < fetchers else "true"):
+        with k.when(k.below(fetcher, height) if height < fetchers else "true"):
+            for row, left in zip(map(k.render, own_rows), lefts, strict=True):
                 k.emit(f"lefts[{turn_in_stage} * {left_pitch} + {row}] = {left};")
-        for run, right in zip(map(k.render, own_runs), rights, strict=True):
-            with k.when(f"{run} < {runs}" if runs < fetchers else "true"):
+        with k.when(k.below(fetcher, runs) if runs < fetchers else "true"):
+            for run, right in zip(map(k.render, own_runs), rights, strict=True):
+                cell = k.let(f"{turn_in_stage} * {right_pitch} + {run}")
                 for i, quad in enumerate(right):
-                    k.emit(
-                        f"rights[{turn_in_stage} * {right_pitch} + {i * runs} + {run}] = {quad};"
-                    )
+                    k.emit(f"rights[{cell} + {i * runs}] = {quad};")
         k.barrier()
 
 

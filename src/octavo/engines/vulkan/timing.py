@@ -57,7 +57,8 @@ class DispatchTimer:
         with self._device.in_use():
             workspace = Workspace(engine.executable)
             self._commands = workspace.commands(engine.plan(tuple(x.shape for x in inputs)))
-            workspace.write(inputs)
+            workspace.write(encoder := self._device.encoder(), inputs)
+            self._device.submit(encoder)
             self._clock = Clock(self._device, len(self._commands) + 1)
 
     def run(self) -> None:

@@ -11,6 +11,7 @@ class Tile:
 
     It has `across` by `down` threads, and each sums `rows` rows by `quads` times four columns.
     `stage` turns of 16 bytes go through workgroup memory at a time; 0 reads the operands directly.
+    All are powers of two.
     """
 
     rows: int
@@ -61,7 +62,7 @@ class Tuning:
 DISCRETE = Tuning(
     "discrete",
     (Tile(8, 2, 16, 16, 4), Tile(4, 1, 16, 16, 4), Tile(2, 1, 8, 8, 8)),
-    enough_groups=128,
+    enough_groups=96,
     threads=256,
     lanes=32,
     share=16,

@@ -1,6 +1,7 @@
 """The memory that calls write to, and the commands that run a plan over it."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from octavo.engines.vulkan.device import Texture, copy_to_texture, padded
 from octavo.engines.vulkan.executable import Dispatch, Executable, Plan
 from octavo.program.program import input_buffer
+
+_MOST_KEPT = 1 << 16  # Bytes.
 
 
 class Command(NamedTuple):
@@ -19,25 +22,42 @@ class Command(NamedTuple):
 
 
 class Workspace:
-    """Buffers only grow. `given` are buffers of the caller's, by the name that they stand for."""
+    """Buffers grow to the largest call's needs, and stay."""
 
-    def __init__(self, executable: Executable, given: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, executable: Executable) -> None:
         self.executable, self.device = executable, executable.device
         self.fault = self.device.buffer(4) if executable.checks else None
         self._buffers: dict[Hashable, Any] = {}
-        self._buffers.update((given or {}).items())
         self._textures: dict[int, Texture] = {}
         self._commands: dict[Plan, list[Command]] = {}
+
+    @contextmanager
+    def borrowing(self, given: Mapping[str, Any]) -> Iterator[None]:
+        """For one call over the caller's buffers, whose outputs the caller keeps."""
+        theirs = {*given, *(output.buffer for output in self.executable.program.outputs)}
+        self.let_go(theirs)
+        self._buffers.update(given.items())
+        try:
+            yield
+        finally:
+            self.let_go(theirs)
+
+    def let_go(self, names: Container[Hashable] = ()) -> None:
+        """Keeps only small things, which take longer to make than to fill."""
+        self.forget()
+        small = ((key, x) for key, x in self._buffers.items() if x.size <= _MOST_KEPT)
+        self._buffers = {key: x for key, x in small if key not in names}
+        self._textures = {key: x for key, x in self._textures.items() if x.size <= _MOST_KEPT}
 
     def buffer(self, name: str) -> Any:
         constant = self.executable.constants.get(name)
         return constant or self._buffers.get(self.executable.slots.get(name, name))
 
-    def write(self, inputs: Sequence[object]) -> None:
+    def write(self, encoder: Any, inputs: Sequence[object]) -> None:
         """Uploads the inputs that are on the host, once `commands` has made room for them."""
         for number, array in enumerate(inputs):
             if isinstance(array, np.ndarray) and (buffer := self.buffer(input_buffer(number))):
-                self.device.write(buffer, array)
+                self.device.write(encoder, buffer, array)
 
     def forget(self) -> None:
         self._commands.clear()
