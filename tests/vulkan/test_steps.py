@@ -4,6 +4,7 @@ Set OCTAVO_TEST_GRAPHS to try more random graphs.
 """
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -64,7 +65,8 @@ def test_attention_with_masks_and_a_row_that_is_all_masked():
         heads, mask = x.unflatten(-1, (2, 6)).transpose(1, 2), x[:, None, None, :, 0] > 1
         return F.scaled_dot_product_attention(heads, heads * 0.5, heads[..., :5], mask)
 
-    check(function, (2, 7, 12), (3, 1, 12), (1, 70, 12))
+    in_bands = [replace(tuning, most_scores=1) for tuning in BOTH]
+    check(function, (2, 7, 12), (3, 1, 12), (2, 270, 12), tunings=in_bands)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

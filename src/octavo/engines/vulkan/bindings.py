@@ -66,7 +66,7 @@ def is_written(accesses: set[str]) -> bool:
 
 def assemble(k: Kernel, forms: Sequence[Form]) -> Source:
     """Bindings are the parameters, the fault's cell if there are checks, then each buffer's."""
-    guard = k.parameters[("groups", k.groups)]
+    guard = k.parameter(k.groups, "groups")
     rows = -(-len(k.parameters) // 4)
     bindings: list[tuple[Kind, str]] = [
         ("parameters", f"var<uniform> parameters: array<vec4<i32>, {rows}>;")

@@ -148,7 +148,7 @@ class Device:
         return Texture(handle, handle.create_view(), padded(size))
 
     def write(self, encoder: Any, buffer: Any, array: np.ndarray) -> None:
-        """Large arrays get a staging buffer of ours: if wgpu's own does not fit, the device is lost."""
+        """A large array is staged here: if wgpu's own staging does not fit, the device is lost."""
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         size = -(-len(data) // 4) * 4  # wgpu moves whole words only.
         if size > _MOST_UNSTAGED:

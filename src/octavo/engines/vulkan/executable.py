@@ -1,7 +1,8 @@
 """A Program compiled for one adapter, and its plan for each set of input sizes."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,14 +26,14 @@ _MOST_COUNT = 2**31 - 2**16  # The threads past a tensor's end must not wrap eit
 
 
 class Dispatch(NamedTuple):
-    """`offsets` places the parameters of each round."""
+    """`offset` places its parameters."""
 
     step: int
     kernel: Kernel
     pipeline: Pipeline
     forms: tuple[Form, ...]
     grid: tuple[int, int]
-    offsets: range
+    offset: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,10 +53,11 @@ class Executable:
     def __init__(self, program: Program, device: Device, tuning: Tuning, exact: bool) -> None:
         self.program, self.device, self.tuning = program, device, tuning
         self._most_bindings = device.limits["max-storage-buffers-per-shader-stage"]
+        self._alignment = max(4, device.limits["min-uniform-buffer-offset-alignment"] // 4)
         shop = Workshop(tuning, exact, program.constants, program.buffers())
         self.launches = generate(program, shop, self._most_bindings - _OWN_BINDINGS)
         self.checks, self.packing_seconds = shop.checks, shop.packing_seconds
-        touched = [[*launch.choices[0].accesses] for launch in self.launches]
+        touched = [launch.buffers for launch in self.launches]
         self._bytes = {
             name: shop.buffers[name].size * ITEM_SIZES[shop.buffers[name].dtype]
             for names in [*touched, [x.buffer for x in program.outputs]]
@@ -72,8 +74,8 @@ class Executable:
         if isinstance(program.constants, StoredConstants):
             program.constants.release(program.constants)
         self._pipelines: dict[tuple[Kernel, tuple[Form, ...]], Pipeline] = {}
-        for launch in self.launches:
-            for k in launch.choices:
+        for choices in (choices for launch in self.launches for choices in launch.stages):
+            for k in choices:
                 self._pipeline(k, self._forms(k, lambda size: size if isinstance(size, int) else 0))
 
     def _upload(self, array: np.ndarray) -> Any:
@@ -104,37 +106,38 @@ class Executable:
         return self._pipelines[k, forms]
 
     def plan(self, sizes: Sizes, budget: Budget) -> Plan:
-        size = functools.cache(lambda dim: evaluate(dim, {**sizes, ROUND_NAME: 0}))
-        limits, needs = self.device.limits, {x: size(dim) for x, dim in self._bytes.items()}
+        in_round = functools.cache(lambda number: _sizer({**sizes, ROUND_NAME: number}))
+        size = in_round(0)
+        needs = {name: size(dim) for name, dim in self._bytes.items()}
         self.device.check_size(max(needs.values(), default=0))
-        places: dict[object, int] = {}
-        for name in sorted(needs.keys() - self.constants.keys(), key=needs.__getitem__):
-            places[self.slots.get(name, name)] = needs[name]
-        budget.check_memory(sizes, sum(places.values()))
-        alignment = limits["min-uniform-buffer-offset-alignment"] // 4
+        by_size = sorted(needs.keys() - self.constants.keys(), key=needs.__getitem__)
+        budget.check_memory(sizes, sum({self.slots.get(x, x): needs[x] for x in by_size}.values()))
         dispatches: list[Dispatch] = []
         table: list[int] = []
-        for step, extent, choices in self.launches:
+        for step, extent, rounds, stages in self.launches:
             if not size(extent):
                 continue
-            enough = (k for k in choices if size(k.groups) >= self.tuning.enough_groups)
-            k = next(enough, choices[-1])
-            self._check_reach(k, step, size)
-            if not (groups := size(k.groups)):
-                continue
-            start, values = len(table), [value for _, value in k.parameters]
-            padding = [0] * (-len(values) % max(alignment, 4))
-            for number in range(size(k.rounds)):
-                in_round = functools.partial(evaluate, sizes={**sizes, ROUND_NAME: number})
-                table += [*map(in_round if number else size, values), *padding]
-            rows = -(-groups // limits["max-compute-workgroups-per-dimension"])
-            offsets = range(4 * start, 4 * len(table), 4 * (len(values) + len(padding)))
-            forms = self._forms(k, size)
-            grid = -(-groups // rows), rows
-            dispatches.append(Dispatch(step, k, self._pipeline(k, forms), forms, grid, offsets))
-        words = np.array([value & 0xFFFFFFFF for value in table], np.uint32)
+            chosen = [self._choose(choices, step, size) for choices in stages]
+            for number, (k, forms) in itertools.product(range(size(rounds)), chosen):
+                if groups := in_round(number)(k.groups):
+                    offset = 4 * len(table)
+                    table += (in_round(number)(value) % 2**32 for _, value in k.parameters)
+                    table += [0] * (-len(table) % self._alignment)
+                    pipeline, grid = self._pipeline(k, forms), self._grid(groups)
+                    dispatches.append(Dispatch(step, k, pipeline, forms, grid, offset))
         outputs = [(tuple(map(size, x.shape)), np.dtype(x.dtype)) for x in self.program.outputs]
-        return Plan(sizes, dispatches, needs, self.device.uniform(words), outputs)
+        return Plan(sizes, dispatches, needs, self.device.uniform(np.array(table, "u4")), outputs)
+
+    def _choose(
+        self, choices: Sequence[Kernel], step: int, size: Callable[[Dim], int]
+    ) -> tuple[Kernel, tuple[Form, ...]]:
+        k = next((k for k in choices if size(k.groups) >= self.tuning.enough_groups), choices[-1])
+        self._check_reach(k, step, size)
+        return k, self._forms(k, size)
+
+    def _grid(self, groups: int) -> tuple[int, int]:
+        rows = -(-groups // self.device.limits["max-compute-workgroups-per-dimension"])
+        return -(-groups // rows), rows
 
     def _check_reach(self, k: Kernel, step: int, size: Callable[[Dim], int]) -> None:
         where, name = self.program.steps[step].name or "The model", self.device.adapter.name
@@ -147,3 +150,7 @@ class Executable:
         else:
             return
         raise OctavoError(f'{where} {cause}. Use smaller inputs, or device="cpu".')
+
+
+def _sizer(sizes: Sizes) -> Callable[[Dim], int]:
+    return functools.cache(lambda dim: evaluate(dim, sizes))

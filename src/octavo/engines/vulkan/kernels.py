@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from octavo.engines.vulkan.bindings import is_written
 from octavo.engines.vulkan.channelwise import channelwise_kernel, is_depthwise
 from octavo.engines.vulkan.loops import loop_kernel
 from octavo.engines.vulkan.matmuls import attention_steps, matmul_kernel
@@ -27,53 +26,61 @@ from octavo.program.steps import (
     Step,
     Store,
     expressions,
+    reads,
     stores,
+    writes,
 )
 from octavo.program.verify import extent
 from octavo.program.views import View, dense
 
 
 class Launch(NamedTuple):
-    """One of `choices` runs for step number `step`, unless the step's `extent` is 0."""
+    """In each of `rounds`, one kernel of each stage runs, unless the step's `extent` is 0."""
 
     step: int
     extent: Dim
-    choices: list[Kernel]
+    rounds: Dim
+    stages: list[list[Kernel]]
+
+    @property
+    def buffers(self) -> list[str]:
+        return [name for choices in self.stages for name in choices[0].accesses]
 
 
 def generate(program: Program, shop: Workshop, most_operands: int) -> list[Launch]:
     """Every row is computed, so the steps that only mark the live ones are dropped."""
-    launches = []
-    for shop.step, whole in enumerate(program.steps):
-        if extent(whole) != 0:  # Otherwise it never runs, and its sizes are not verified.
-            for step in _within_bindings(whole, shop, most_operands):
-                launches += [Launch(shop.step, extent(whole), x) for x in _choices(step, shop)]
-    needed, kept = {output.buffer for output in program.outputs}, []
-    for launch in reversed(launches):
-        accesses = launch.choices[0].accesses
-        if any(name in needed and is_written(uses) for name, uses in accesses.items()):
-            needed.update(accesses)
-            kept.append(launch)
-            for k in launch.choices:
-                k.parameter(k.groups, "groups")
-    return kept[::-1]
+    needed: set[str | None] = {output.buffer for output in program.outputs}
+    kept = []
+    for number, step in reversed(list(enumerate(program.steps))):
+        # A step that is always empty never runs, and its sizes are not verified.
+        if extent(step) != 0 and any(view.buffer in needed for view in writes(step)):
+            if isinstance(step, Loop | Product | Attention):
+                step = replace(step, live=None)
+            needed.update(view.buffer for view in reads(step))
+            kept.append((number, step))
+    return [
+        Launch(shop.step, extent(whole), *_rounds_and_stages(step, shop))
+        for shop.step, whole in reversed(kept)
+        for step in _within_bindings(whole, shop, most_operands)
+    ]
 
 
-def _choices(step: Step, shop: Workshop) -> list[list[Kernel]]:
+def _rounds_and_stages(step: Step, shop: Workshop) -> tuple[Dim, list[list[Kernel]]]:
     match step:
         case Loop():
-            return [[loop_kernel(step, shop)]]
+            return 1, [[loop_kernel(step, shop)]]
         case Recurrence():
-            return [[recurrence_kernel(step, shop)]]
+            return step.stores[0].view.shape[0], [[recurrence_kernel(step, shop)]]
         case Scatter():
-            return [[k] for k in scatter_kernels(step, shop)]
+            return 1, [[k] for k in scatter_kernels(step, shop)]
         case Attention():
-            return [x for part in attention_steps(step, shop) for x in _choices(part, shop)]
+            parts, rounds = attention_steps(step, shop)
+            return rounds, [x for part in parts for x in _rounds_and_stages(part, shop)[1]]
         case MatMul():
-            return [[matmul_kernel(step, shop, tile) for tile in shop.tuning.tiles]]
+            return 1, [[matmul_kernel(step, shop, tile) for tile in shop.tuning.tiles]]
     if isinstance(step, Pool) or is_depthwise(step):
-        return [[channelwise_kernel(step, shop)]]
-    return [[product_kernel(step, shop, tile) for tile in shop.tuning.tiles]]
+        return 1, [[channelwise_kernel(step, shop)]]
+    return 1, [[product_kernel(step, shop, tile) for tile in shop.tuning.tiles]]
 
 
 def _within_bindings(step: Step, shop: Workshop, most: int) -> Iterator[Step]:

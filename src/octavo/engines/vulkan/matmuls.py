@@ -5,13 +5,15 @@ from dataclasses import replace
 
 from octavo.engines.vulkan.access import address, load, store_run, validity
 from octavo.engines.vulkan.gemm import Operands, multiply
-from octavo.engines.vulkan.shader import RUN, Kernel, Workshop
+from octavo.engines.vulkan.shader import ROUND, RUN, Kernel, Workshop
 from octavo.engines.vulkan.tuning import Tile
 from octavo.program import expr
-from octavo.program.dims import Dim, ceil_divide, product
+from octavo.program.dims import Dim, ceil_divide, maximum, minimum, product
 from octavo.program.functions import attention_weights
 from octavo.program.steps import Attention, Loop, MatMul, Step, Store
 from octavo.program.views import View
+
+_BAND = 128  # Queries: whole tiles.
 
 
 def matmul_kernel(step: MatMul, shop: Workshop, tile: Tile) -> Kernel:
@@ -20,17 +22,28 @@ def matmul_kernel(step: MatMul, shop: Workshop, tile: Tile) -> Kernel:
     return k
 
 
-def attention_steps(step: Attention, shop: Workshop) -> list[Step]:
-    shape, rank = (*step.query.shape[:-1], step.key.shape[-2]), len(step.key.shape)
-    dots, shares = (shop.scratch("float32", shape) for _ in range(2))
-    mask = None if step.mask is None else expr.load(step.mask)
+def attention_steps(step: Attention, shop: Workshop) -> tuple[list[Step], Dim]:
+    """The steps for one band of queries, and the number of bands. Memory is linear in length."""
+    *batch, queries, _ = step.query.shape
+    keys, rank = step.key.shape[-2], len(step.key.shape)
+    band = _BAND * maximum(1, shop.tuning.most_scores // _BAND // (product(batch) * keys))
+    rounds = ceil_divide(queries, band)
+    start = 0 if rounds == 1 else ROUND * band
+    count = minimum(band, queries - start)
+
+    def in_band(view: View) -> View:
+        return view.narrow(-2, start, count)
+
+    room = (*batch, minimum(band, queries), keys)
+    dots, shares = (shop.scratch("float32", room).narrow(-2, 0, count) for _ in range(2))
+    mask = None if step.mask is None else expr.load(in_band(step.mask))
     weights, factor = attention_weights(expr.load(dots), step.scale, mask)
-    keys = step.key.permute([*range(rank - 2), rank - 1, rank - 2])
+    transposed = step.key.permute([*range(rank - 2), rank - 1, rank - 2])
     return [
-        MatMul(step.name, step.query, keys, dots),
-        Loop(step.name, shape, (Store(shares, weights * factor),)),
-        MatMul(step.name, shares, step.value, step.output),
-    ]
+        MatMul(step.name, in_band(step.query), transposed, dots),
+        Loop(step.name, dots.shape, (Store(shares, weights * factor),)),
+        MatMul(step.name, shares, step.value, in_band(step.output)),
+    ], rounds
 
 
 class _MatMul(Operands):

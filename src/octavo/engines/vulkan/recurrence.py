@@ -11,7 +11,7 @@ from octavo.program.steps import Recurrence
 
 def recurrence_kernel(step: Recurrence, shop: Workshop) -> Kernel:
     k, weight = Kernel("recurrence", shop), shop.constants[step.weight]
-    k.rounds, batch, _ = step.stores[0].view.shape
+    times, batch, _ = step.stores[0].view.shape
     width = weight.shape[1]
     gates = len(weight) // width
 
@@ -22,7 +22,7 @@ def recurrence_kernel(step: Recurrence, shop: Workshop) -> Kernel:
 
     weights, item = shop.packed(("recurrence", step.weight), pack), k.each(batch * width)
     sample, unit = (k.pin(place) for place in k.unravel(item, (batch, width)))
-    time = k.pin(k.rounds - 1 - ROUND if step.backwards else ROUND)
+    time = k.pin(times - 1 - ROUND if step.backwards else ROUND)
     is_first = k.let(f"{k.render(ROUND)} == 0")
 
     def state(number: int, place: Dim) -> str:

@@ -23,7 +23,7 @@ from octavo.program.views import View, dense, with_item
 _OURS = "\0"  # Starts the names that are made here, which keeps them apart from a model's.
 ROUND_NAME = _OURS + "round"
 ROUND = symbol(ROUND_NAME)
-"""Counts the dispatches of a kernel that has several `rounds`."""
+"""Counts the rounds of a step whose kernels run several times. To a shader it is one more size."""
 
 RUN = 4
 """A thread takes this many neighbouring elements, so that it writes whole words even of bytes."""
@@ -82,7 +82,6 @@ class Kernel:
     def __init__(self, name: str, shop: Workshop) -> None:
         self.name, self.shop, self.threads = name, shop, shop.tuning.threads
         self.groups: Dim = 1
-        self.rounds: Dim = 1
         self.turns: Dim = 0
         self.lines: list[str] = []
         self.shared: dict[str, str] = {}

@@ -45,7 +45,8 @@ class Tuning:
     """A product takes the first of `tiles` that makes `enough_groups` workgroups, or else the last.
 
     `lanes` threads run in lockstep. `share` is how much of a row one thread should reduce.
-    `skips_branches` says that code which no thread enters costs nothing.
+    `skips_branches` says that code which no thread enters costs nothing. Attention keeps about
+    `most_scores` at a time.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Tuning:
     skips_branches: bool = True
     reads_textures: bool = False
     most_turns: int = 2**62
+    most_scores: int = 2**24
 
 
 DISCRETE = Tuning(

@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.engines.vulkan.device import Texture, copy_to_texture, padded
 from octavo.engines.vulkan.executable import Dispatch, Executable, Plan
+from octavo.engines.vulkan.shader import Kernel
 from octavo.program.program import input_buffer
 
 _MOST_KEPT = 1 << 16  # Bytes.
@@ -65,7 +66,17 @@ class Workspace:
     def commands(self, plan: Plan) -> list[Command]:
         if plan not in self._commands:
             self._make_room(plan)
-            self._commands[plan] = [self._bind(plan, each) for each in plan.dispatches]
+            bound: dict[Kernel, Command] = {}  # A kernel's rounds share one bind group.
+            commands: list[Command] = []
+            for dispatch in plan.dispatches:
+                if first := bound.get(dispatch.kernel):
+                    is_fresh = commands[-1].group is first.group  # Its textures are still filled.
+                    commands.append(
+                        Command(dispatch, first.group, [] if is_fresh else first.copies)
+                    )
+                else:
+                    commands.append(bound.setdefault(dispatch.kernel, self._bind(plan, dispatch)))
+            self._commands[plan] = commands
         return self._commands[plan]
 
     def _make_room(self, plan: Plan) -> None:
@@ -90,7 +101,9 @@ class Workspace:
     def _bind(self, plan: Plan, dispatch: Dispatch) -> Command:
         k = dispatch.kernel
         mirrors = {name: self._textures[i] for i, name in enumerate(self._mirrored(dispatch))}
-        resources: list[Any] = [{"buffer": plan.parameters, "size": dispatch.offsets.step}]
+        resources: list[Any] = [
+            {"buffer": plan.parameters, "size": -(-len(k.parameters) // 4) * 16}
+        ]
         resources += [{"buffer": self.fault}] * k.has_checks
         for name, form in zip(k.accesses, dispatch.forms, strict=True):
             buffer, size = self.buffer(name), padded(plan.bytes[name])
@@ -121,8 +134,7 @@ def record(encoder: Any, commands: Sequence[Command]) -> None:
         if copies or not computing:
             computing = encoder.begin_compute_pass()
         computing.set_pipeline(dispatch.pipeline.handle)
-        for offset in dispatch.offsets:
-            computing.set_bind_group(0, group, [offset])
-            computing.dispatch_workgroups(*dispatch.grid)
+        computing.set_bind_group(0, group, [dispatch.offset])
+        computing.dispatch_workgroups(*dispatch.grid)
     if computing:
         computing.end()
