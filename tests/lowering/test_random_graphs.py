@@ -8,7 +8,7 @@ import os
 
 import numpy as np
 import pytest
-from engine_checks import FASTEST, run_everywhere
+from engine_checks import ALL_ISAS, run_everywhere
 from random_graphs import RandomGraph
 
 from octavo.engines.reference.engine import ReferenceEngine
@@ -45,4 +45,4 @@ def test_the_reference_engine_follows_pytorch(part):
 
 @pytest.mark.parametrize("seed", range(COUNT, COUNT + COUNT // 25))
 def test_the_cpu_engine_has_the_same_bits(seed):
-    check(seed, FASTEST)
+    check(seed, ALL_ISAS)
