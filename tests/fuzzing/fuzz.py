@@ -63,9 +63,9 @@ class Seed:
         return arrays
 
 
-def attempt(path, seed, rng):
+def attempt(path, device, seed, rng):
     try:
-        engine = octavo.load(path, threads=rng.choice([1, 2]))
+        engine = octavo.load(path, device, rng.choice([1, 2]) if device == "cpu" else None)
     except octavo.OctavoError:
         return REFUSED_FILE
     interface = engine.program.interface
@@ -78,8 +78,7 @@ def attempt(path, seed, rng):
     try:
         with limits_waived():
             engine(**named)
-            plan = engine.plan(tuple(x.shape for x in inputs))
-            if plan.memory_size < 1 << 26:
+            if device == "cpu" and engine.plan(tuple(x.shape for x in inputs)).memory_size < 2**26:
                 run_fenced(engine, inputs, rng.choice(["after", "after", "before"]))
             create_engine(engine.program, "reference")(**named)
     except octavo.OctavoError:
@@ -87,7 +86,7 @@ def attempt(path, seed, rng):
     return RAN
 
 
-def work(folder, numbers, current, counts, slowest):
+def work(folder, device, numbers, current, counts, slowest):
     resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
     seeds = [Seed(path) for path in sorted(folder.glob("*.safetensors"))]
     weights = [1 / len(seed.structure) for seed in seeds]  # Equal time for each.
@@ -99,7 +98,7 @@ def work(folder, numbers, current, counts, slowest):
         path.write_bytes(seed.mutation(current.value, rng))
         signal.alarm(MOST_SECONDS)
         try:
-            counts[attempt(path, seed, rng)] += 1
+            counts[attempt(path, device, seed, rng)] += 1
         except Exception:
             counts[FAILED] += 1
             print(f"Mutation {current.value}:", traceback.format_exc(limit=-4))
@@ -107,13 +106,14 @@ def work(folder, numbers, current, counts, slowest):
     path.unlink(missing_ok=True)
 
 
-def supervise(folder, numbers):
+def supervise(folder, device, numbers):
     """The number of mutations with each outcome, and the CPU time of the slowest."""
     context = multiprocessing.get_context("fork")
     current, slowest = context.RawValue("q", numbers.start), context.RawValue("d")
     counts = context.RawArray("q", len(OUTCOMES))
     while numbers:
-        child = context.Process(target=work, args=(folder, numbers, current, counts, slowest))
+        arguments = folder, device, numbers, current, counts, slowest
+        child = context.Process(target=work, args=arguments)
         child.start()
         child.join()
         if child.exitcode:
@@ -132,6 +132,7 @@ def write_seeds(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="for the seeds, which are made if missing")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=1000)
     options = parser.parse_args()
@@ -141,7 +142,8 @@ def main():
         maker = multiprocessing.Process(target=write_seeds, args=(options.folder,))
         maker.start()
         maker.join()
-    counts, slowest = supervise(options.folder, range(options.first, options.first + options.count))
+    numbers = range(options.first, options.first + options.count)
+    counts, slowest = supervise(options.folder, options.device, numbers)
     names = "refused at load", "refused at the call", "ran", "failed"
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10
     extremes = {"slowest, s": round(slowest, 2), "peak memory, MiB": peak}
