@@ -14,6 +14,7 @@ _HOMES = {
     "convert": "octavo.api.stages",
     "convert_to_reference": "octavo.api.stages",
     "prepare": "octavo.api.stages",
+    "prepare_qat": "octavo.api.stages",
     "quantize": "octavo.api.quantize",
     "refine": "octavo.api.stages",
     "load": "octavo.engines.loading",

@@ -16,7 +16,7 @@ class QuantizedPretrainedModel(QuantizedModel):
 
     def __init__(self, body: LoweredGraph | Assembly, report: Report, meta: dict[str, Any]) -> None:
         super().__init__(body, report, meta)
-        self._idle_flags = meta["traits"].idle_flags
+        self._traits = meta["traits"]
         self.forward = with_signature(self._without_idle_flags, meta["forward"])
 
     def can_generate(self) -> bool:
@@ -35,9 +35,7 @@ class QuantizedPretrainedModel(QuantizedModel):
         self.generate()
 
     def _without_idle_flags(self, *args: Any, **kwargs: Any) -> Any:
-        for name, value in self._idle_flags.items():
-            if kwargs.get(name) is value:
-                del kwargs[name]
+        self._traits.drop_idle_flags(kwargs)
         return self.body.forward(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from octavo.api.stored_reference import with_reference
 from octavo.errors import OctavoError
 from octavo.graph.capture import CapturedGraph
 from octavo.graph.capture.calls import with_signature
+from octavo.graph.capture.traits import adopt_attributes
 from octavo.program.file import write_program
 from octavo.program.program import Program
 from octavo.report.decisions import Report
@@ -34,11 +35,7 @@ class QuantizedModel(nn.Module):
         self.body, self.report = body, report
         self.metadata: dict[str, Any] = {"report": report.to_data()}
         self.forward = with_signature(body.forward, meta["forward"])
-        if meta["config"] is not None:
-            self.config = meta["config"]
-        for name, value in meta["traits"].attributes.items():
-            if not hasattr(type(self), name) and not hasattr(self, name):
-                setattr(self, name, value)
+        adopt_attributes(self, meta)
         self.eval()
 
     @property

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from octavo.api.assembly import WHOLE, Assembly, Layout, own_forward, why_not
 from octavo.api.quantized import QuantizedModel
 from octavo.api.survey import agrees_with_float, weigh
+from octavo.api.trainable import TrainableModel
 from octavo.errors import OctavoError
 from octavo.graph.capture import CapturedGraph, NotCapturable
 from octavo.graph.capture.calls import Call, Forward, with_signature
@@ -30,6 +31,8 @@ def cover(model: nn.Module, calls: Sequence[Call]) -> CapturedGraph | Assembly:
     """One graph if it does all that the float model does, and otherwise an assembly."""
     if isinstance(model, QuantizedModel):
         raise OctavoError("The model is quantized already. Give the float model that it came from.")
+    if isinstance(model, TrainableModel):
+        raise OctavoError("The model comes from prepare_qat. Give it to octavo.convert.")
     try:
         graphs = _capture_variants(model, calls, WHOLE)
     except NotCapturable as error:

@@ -25,6 +25,7 @@ from octavo.api.pretrained import quantized_model
 from octavo.api.quantized import QuantizedModel
 from octavo.api.reporting import final_report
 from octavo.api.splitting import cover
+from octavo.api.trainable import TrainableModel, split_off_labels
 from octavo.config.backend import BackendConfig
 from octavo.config.built_in import get_backend_config
 from octavo.config.qconfig import QConfig, QConfigMapping, as_mapping
@@ -32,10 +33,12 @@ from octavo.errors import OctavoError
 from octavo.graph.capture import CapturedGraph
 from octavo.graph.capture.calls import Call, Forward
 from octavo.graph.capture.samples import Samples
-from octavo.graph.capture.subject import as_module, plain_inference
+from octavo.graph.capture.subject import as_module, plain_inference, unwrapped
+from octavo.graph.capture.traits import describe_model
 from octavo.graph.insert_observers import observe_in_place
 from octavo.graph.insert_quant_dequant import insert_quant_dequant
 from octavo.graph.requests import check_entries
+from octavo.graph.sharing import copy_sharing_constants
 from octavo.graph.stage import require_stage, stage_of
 
 Staged: TypeAlias = CapturedGraph | Assembly
@@ -65,6 +68,39 @@ def prepare(
     return prepared
 
 
+def prepare_qat(
+    model: Any,
+    example_batch: Any = None,
+    qconfig: QConfig | QConfigMapping | None = None,
+    backend: str | BackendConfig = "cpu",
+    *,
+    other_batches: Iterable[Any] = (),
+) -> TrainableModel:
+    """A trainable copy of `model` that rounds as the quantized one will. Train, then `convert`.
+
+    The activations' ranges start from the first training batch, or from the example and
+    `other_batches` if those are given. `model` may also be a calibrated result of `prepare` or
+    `refine`, with no other argument.
+    """
+    if isinstance(model, Assembly) or stage_of(model):
+        _require(model, "observed")
+        if example_batch is not None or qconfig or backend != "cpu" or other_batches:
+            raise OctavoError("The model is prepared already, so give prepare_qat nothing else.")
+        return TrainableModel(copy_sharing_constants(_only_graph(model)), (), is_measured=True)
+    if example_batch is None:
+        raise OctavoError("prepare_qat needs an example batch to capture the model with. Give one.")
+    model = as_module(model)
+    calls = [read_batch(Forward.of(model), batch) for batch in (example_batch, *other_batches)]
+    traits = describe_model(model, calls)["traits"]
+    for call in calls:
+        split_off_labels(traits, call.kwargs)
+    observed = _only_graph(prepare(model, calls[0], qconfig, backend, other_batches=calls[1:]))
+    calibrate(observed, calls)
+    parameters = model.named_parameters(remove_duplicate=False)
+    frozen = {path for path, parameter in parameters if not parameter.requires_grad}
+    return TrainableModel(observed, frozen, is_measured=len(calls) > 1)
+
+
 def refine(prepared: Staged, data: Any, min_sqnr_db: float | None = None) -> Staged:
     """Adjust weights and precisions until the output on `data` is close enough to float.
 
@@ -87,8 +123,9 @@ def refine(prepared: Staged, data: Any, min_sqnr_db: float | None = None) -> Sta
     return refined
 
 
-def convert_to_reference(prepared: Staged) -> Staged:
+def convert_to_reference(prepared: Staged | TrainableModel) -> Staged:
     """Replace the observers with quantize and dequantize nodes. The result runs in PyTorch."""
+    prepared = _after_training(prepared)
     _require(prepared, "observed")
     with plain_inference():
         reference = _each_graph(prepared, insert_quant_dequant)
@@ -96,11 +133,12 @@ def convert_to_reference(prepared: Staged) -> Staged:
     return reference
 
 
-def convert(prepared: Staged) -> QuantizedModel:
-    """Lower a calibrated or a reference graph to integer kernels. No weight or choice changes.
+def convert(prepared: Staged | TrainableModel) -> QuantizedModel:
+    """Lower a calibrated, trained or reference graph to kernels. No weight or choice changes.
 
     The report's SQNR is measured on the last batches that `prepared` was called with.
     """
+    prepared = _after_training(prepared)
     _require(prepared, "observed", "reference")
     is_observed = any(stage_of(graph) == "observed" for graph in _graphs(prepared))
     reference = convert_to_reference(prepared) if is_observed else prepared
@@ -126,6 +164,20 @@ def calibrate(prepared: Staged, calls: Iterable[Call]) -> None:
             if relaid:
                 args, kwargs = tree_map_only(Tensor, with_channels_last, (args, kwargs))
             prepared(*args, **kwargs)
+
+
+def _after_training(prepared: Any) -> Staged:
+    inner = unwrapped(prepared)
+    return inner.observed() if isinstance(inner, TrainableModel) else prepared
+
+
+def _only_graph(staged: Staged) -> CapturedGraph:
+    if isinstance(staged, Assembly) and staged.layout.obstacles:
+        raise OctavoError(
+            f"Training needs one graph of the model. {' '.join(staged.layout.obstacles)} "
+            "Give prepare_qat the submodules, and put the results in their place."
+        )
+    return _graphs(staged)[0]
 
 
 def _graphs(staged: Staged) -> list[CapturedGraph]:

@@ -88,6 +88,8 @@ def _copy_graph(
             name = f"layer_{name}" if name[0].isdigit() else name
             new[old] = constants.add(name, value.detach(), _origin(old, model, prefix))
             held[str(spec.target)] = new[old]
+            if spec.kind is InputKind.PARAMETER:
+                new[old].meta["parameters"] = (str(spec.target).removeprefix("model."),)
     for old in program.graph.nodes:
         if old.op == "get_attr":
             raise NotCapturable("it uses control flow such as torch.cond")

@@ -9,7 +9,10 @@ from torch.fx.node import map_arg
 
 
 class Constants:
-    """Holds the value of each `get_attr` node until the graph gets its module."""
+    """Holds the value of each `get_attr` node until the graph gets its module.
+
+    A node's `meta["parameters"]` has the paths of the model's parameters that it comes from.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -45,8 +48,10 @@ class Constants:
             if "empty" in str(node.target):
                 value.zero_()  # Or two captures of a model would differ.
             named = max(filter(self.__contains__, sources), key=self._size, default=node)
+            parameters = tuple(path for x in sources for path in x.meta.get("parameters", ()))
             with self.graph.inserting_before(node):
-                node.replace_all_uses_with(self.add(named.name, value, node.meta))
+                meta = node.meta | {"parameters": tuple(dict.fromkeys(parameters))}
+                node.replace_all_uses_with(self.add(named.name, value, meta))
             self.graph.erase_node(node)
             self._release(sources)
         for node, value in others.items():

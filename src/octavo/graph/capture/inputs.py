@@ -23,7 +23,7 @@ def flat_inputs(
     return tensors
 
 
-def graph_input(interface: Interface, index: int, value: Any) -> Tensor:
+def graph_input(interface: Interface, index: int, value: Any, device: Any = "cpu") -> Tensor:
     """An input may have the float model's dtype, or the graph's."""
     expected, own_dtypes = interface.inputs[index], interface.signature.input_dtypes
     if not isinstance(tensor := as_tensor(value), Tensor):
@@ -33,7 +33,7 @@ def graph_input(interface: Interface, index: int, value: Any) -> Tensor:
         raise OctavoError(
             f"{expected.name} has dtype {given}, but the model takes {wanted}. Convert it first."
         )
-    return widen(tensor.cpu())
+    return widen(tensor.to(device))
 
 
 def check_finite(name: str, tensor: Tensor) -> None:

@@ -38,10 +38,15 @@ def as_module(model: Any) -> nn.Module:
             "The model has parameters without values, which are lazy or on the meta device. "
             "Load its weights first."
         )
+    return model if (inner := unwrapped(model)) is model else as_module(inner)
+
+
+def unwrapped(model: Any) -> Any:
+    """The module within those of data parallelism and of torch.compile."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return as_module(model.module)
-    compiled = model._modules.get("_orig_mod")
-    return model if compiled is None else as_module(compiled)
+        return unwrapped(model.module)
+    compiled = getattr(model, "_modules", {}).get("_orig_mod")
+    return model if compiled is None else unwrapped(compiled)
 
 
 def private_copy(model: nn.Module) -> nn.Module:

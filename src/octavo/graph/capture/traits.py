@@ -25,6 +25,11 @@ class Traits:
     architecture: str | None
     idle_flags: dict[str, bool]
 
+    def drop_idle_flags(self, kwargs: dict[str, Any]) -> None:
+        for name, value in self.idle_flags.items():
+            if name in kwargs and kwargs[name] is value:
+                del kwargs[name]
+
 
 def describe_model(model: nn.Module, calls: Sequence[Call]) -> dict[str, Any]:
     """The entries of `meta` that every stage passes on."""
@@ -46,6 +51,14 @@ def describe_model(model: nn.Module, calls: Sequence[Call]) -> dict[str, Any]:
         flags = {name: value for name, value in flags.items() if name not in given}
     traits = Traits(attributes, architecture, flags)
     return {"forward": forward.plain_signature(), "config": config, "traits": traits}
+
+
+def adopt_attributes(module: nn.Module, meta: dict[str, Any]) -> None:
+    """Give `module` those of the float model's attributes whose names it does not use itself."""
+    config = {} if meta["config"] is None else {"config": meta["config"]}
+    for name, value in (meta["traits"].attributes | config).items():
+        if not hasattr(type(module), name) and not hasattr(module, name):
+            setattr(module, name, value)
 
 
 def is_pretrained(model: Any) -> bool:
