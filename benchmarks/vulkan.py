@@ -21,7 +21,8 @@ from benchmarks.workloads import Workload, main_output, workload
 from octavo.engines.vulkan.arrays import DeviceArray
 from octavo.engines.vulkan.device import open_device
 from octavo.engines.vulkan.engine import VulkanEngine
-from octavo.tensor.kernels import run_quantize
+from octavo.engines.vulkan.timing import DispatchTimer, copy_seconds
+from octavo.tensor.kernels import quantizer, run_quantize
 from octavo.tensor.qparams import per_tensor_qparams
 
 MODELS = ("resnet18", "resnet50", "mobilenetv2", "minilm", "distilbert")
@@ -109,7 +110,7 @@ def race(subject: Workload, path: Path, device: str, rounds: int, peers: str) ->
 
 
 def race_a_copy(name: str) -> None:
-    """Both start on the adapter and write new memory there. Bytes read and written both count."""
+    """Both move the same bytes on the adapter. A whole call also allocates its result."""
     device, params = open_device(name), per_tensor_qparams(0.02, 128, octavo.quint8)
     floats = np.random.default_rng(0).standard_normal(QUANTIZED_VALUES, np.float32)
     x, moved = DeviceArray.of(floats, device), 5 * QUANTIZED_VALUES
@@ -124,12 +125,16 @@ def race_a_copy(name: str) -> None:
         device.submit(encoder)
         device.finish()
 
-    jobs = {"quantize": quantize, "copy": copy}
-    rates = {job: moved / seconds / 1e9 for job, seconds in median_seconds(jobs, 3).items()}
-    print(
-        f"Quantizing {QUANTIZED_VALUES:,} values moves {rates['quantize']:.2f} GB/s, and a buffer "
-        f"copy {rates['copy']:.2f} GB/s: {rates['quantize'] / rates['copy']:.0%}"
-    )
+    calls = median_seconds({"quantize": quantize, "copy": copy}, 3).values()
+    numbers = [np.float32([1 / params.scale]), *np.int32([[128], [0], [255]])]
+    timer = DispatchTimer(quantizer(octavo.quint8, (False,), name), [floats, *numbers])
+    for _ in range(5):
+        timer.run()
+    stamped = timer.steps()[0].seconds, copy_seconds(device, moved // 2)
+    print(f"Quantizing {QUANTIZED_VALUES:,} values, beside a buffer copy:")
+    for method, (ours, plain) in {"by timestamps": stamped, "as whole calls": calls}.items():
+        rates = f"{moved / ours / 1e9:.2f} and {moved / plain / 1e9:.2f} GB/s"
+        print(f"  {method:15} {rates}: {plain / ours:.0%}")
 
 
 if __name__ == "__main__":

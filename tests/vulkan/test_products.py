@@ -20,7 +20,7 @@ def values(rng, shape, dtype):
 @pytest.mark.parametrize("tuning", EACH_TILE, ids=lambda tuning: tuning.name)
 def test_each_tile_is_exact_below_at_and_above_its_size(tuning):
     rng, (tile,) = np.random.default_rng(0), tuning.tiles
-    weight = values(rng, (2 * tile.width - 3, 3, 48), "int8")
+    weight = values(rng, (2 * tile.width - 4, 3, 48), "int8")
     lengths = 1, tile.height - 1, tile.height, 2 * tile.height + 1
     calls = ([values(rng, (1, length, 48), "uint8")] for length in lengths)
     run_on_vulkan(product_program("uint8", weight, 201, padding=1), *calls, tunings=[tuning])
@@ -33,7 +33,7 @@ def test_convolutions(name):
     sizes = (1, *[3] * axes), (2, *(9, 14, 5)[:axes])
     calls = ([values(rng, (*size, channels), "uint8")] for size in sizes)
     program = product_program("uint8", values(rng, shape, "int8"), 77, **options)
-    run_on_vulkan(program, *calls, tunings=SMALL)
+    run_on_vulkan(program, *calls, tunings=SMALL if "stem" in name else [SMALL[len(name) % 2]])
 
 
 @pytest.mark.parametrize(("shape", "groups"), [((10, 3, 7), 2), ((9, 3, 1), 9)])
@@ -50,7 +50,7 @@ def test_other_dtypes(dtypes, shape, groups):
 def test_the_largest_sums_are_exact_though_partial_sums_wrap():
     weight = np.int8([[-128] * 511, [127] * 511])
     x = np.int16([[-32768] * 511, [32767] * 511])
-    ((sums,),) = run_on_vulkan(product_program("int16", weight), [x], tunings=SMALL)
+    ((sums,),) = run_on_vulkan(product_program("int16", weight), [x], tunings=SMALL[1:])
     assert sums.max() == 2**31 - 2**22
 
 

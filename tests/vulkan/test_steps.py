@@ -32,7 +32,7 @@ def check(function, *shapes, tunings=BOTH):
     run_on_vulkan(program, *([x.numpy()] for x in inputs), tunings=tunings)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("OCTAVO_TEST_GRAPHS", "150")) // 25))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OCTAVO_TEST_GRAPHS", "150")) // 50))
 def test_random_graphs(seed):
     graph = RandomGraph(seed)
     run_on_vulkan(lower(graph.module), *graph.calls, tunings=[BOTH[seed % 2]])

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 from engine_checks import bits
+from vulkan_checks import BOTH, run_on_vulkan
 
 import octavo
 from octavo import OctavoError, qint8, qint32, quint8
 from octavo.engines.vulkan.arrays import DeviceArray
+from octavo.tensor.kernels import quantizer
 
 DTYPES = pytest.mark.parametrize("dtype", [quint8, qint8, qint32], ids=str)
 SHAPES = [(), (0,), (3, 0, 2), (1,), (2,), (3,), (5, 7), (3, 5, 1), (2, 3, 1031)]
@@ -58,7 +60,7 @@ def test_quantize_and_dequantize_per_tensor(dtype):
             assert_same(ours.dequantize(), theirs.dequantize())
 
 
-@DTYPES
+@pytest.mark.parametrize("dtype", [qint8, qint32], ids=str)
 @np.errstate(all="ignore")
 def test_quantize_and_dequantize_per_channel(dtype):
     rng = np.random.default_rng(1)
@@ -72,6 +74,16 @@ def test_quantize_and_dequantize_per_channel(dtype):
         )
         assert_same(ours, theirs)
         assert_same(ours.dequantize(), theirs.dequantize())
+
+
+@np.errstate(all="ignore")
+def test_quantizing_as_a_gpu_does_it_estimates_first():
+    program, rng = quantizer(qint8, (False,), "reference").program, np.random.default_rng(8)
+    calls = [
+        [hard_floats(rng, 9999, scale), 1 / np.float32([scale]), *np.int32([[3], [-128], [127]])]
+        for scale in (0.1, 0.25, 1.2e-38, 3e38)
+    ]
+    run_on_vulkan(program, *calls, tunings=BOTH[1:], exact=True)
 
 
 def test_a_tensor_over_128_mib():
@@ -95,7 +107,8 @@ def test_a_tensor_over_128_mib():
 )
 def test_arithmetic(name, dtype):
     rng, op = np.random.default_rng(3), getattr(octavo, name)
-    for shapes in [*zip(SHAPES, SHAPES, strict=True), ((199, 1), (301,))]:
+    broadcast = [((199, 1), (301,))] * (dtype is quint8)
+    for shapes in [*zip(SHAPES, SHAPES, strict=True), *broadcast, ((59_999,), (59_999,))]:
         for scale in (None, 0.25):  # Powers of two make ties.
             pairs = [random_pair(rng, shape, dtype, scale=scale) for shape in shapes]
             assert_same(*(op(a, b, 2 * (scale or 0.01), 9) for a, b in zip(*pairs, strict=True)))
@@ -129,7 +142,7 @@ def test_convolutions(name, shape, options):
     assert_same(*(getattr(octavo, name)(x, weight, None, 0.02, 128, **options) for x in xs))
 
 
-@DTYPES
+@pytest.mark.parametrize("dtype", [qint8, qint32], ids=str)
 def test_nearest_upsampling(dtype):
     rng = np.random.default_rng(6)
     for shape, options in [

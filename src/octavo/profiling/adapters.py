@@ -40,7 +40,7 @@ class AdapterTimer:
         steps, packing = self._engine.program.steps, self._engine.executable.packing_seconds
         times = []
         for number, (kernels, seconds) in enumerate(self._timer.steps()):
-            name = "+".join(dict.fromkeys(kernels)) or "skipped"
+            name = "+".join(kernels) or "skipped"
             facts = KernelFacts(name, "", packing[number], 0)
             times.append(StepTime(facts, seconds, {_phase(steps[number]): seconds}, 0.0))
         return times

@@ -32,7 +32,7 @@ def run_quantize(x: Data, params: QParams, device: str) -> Data:
     limits = (np.full_like(params.zero_point, limit) for limit in params[3:5])
     vectors = [1 / params.scale, params.zero_point, *limits]
     operands, spans = _by_channel(x, vectors, params.axis)
-    return run(_quantizer(params.dtype, spans, device), operands).reshape(x.shape)
+    return run(quantizer(params.dtype, spans, device), operands).reshape(x.shape)
 
 
 def run_dequantize(integers: Data, params: QParams, device: str) -> Data:
@@ -80,7 +80,7 @@ def _by_channel(
 
 
 @functools.cache
-def _quantizer(dtype: QDType, spans: Spans, device: str) -> Engine:
+def quantizer(dtype: QDType, spans: Spans, device: str) -> Engine:
     def quantize(x: Expr, inverse: Expr, zero_point: Expr, low: Expr, high: Expr) -> Expr:
         return _rounded(x * inverse, zero_point, low, high, dtype)
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from octavo.engines.vulkan.shader import Kernel
 
-TEXTURE_WIDTH = 1024  # In quads.
+TEXTURE_WIDTH = 2048  # In quads.
 
 Kind = Literal["parameters", "read", "write", "texture"]
 
@@ -64,8 +64,10 @@ def is_written(accesses: set[str]) -> bool:
     return not accesses <= {"quad", "word"}
 
 
-def assemble(k: Kernel, forms: Sequence[Form]) -> Source:
+def assemble(k: Kernel, forms: Sequence[Form], is_software: bool) -> Source:
     """Bindings are the parameters, the fault's cell if there are checks, then each buffer's."""
+    # Lavapipe would compile again at each dispatch, to build in the parameters that it recognizes.
+    one = " * i32(grid.z)" * is_software
     guard = k.parameter(k.groups, "groups")
     rows = -(-len(k.parameters) // 4)
     bindings: list[tuple[Kind, str]] = [
@@ -89,7 +91,7 @@ def assemble(k: Kernel, forms: Sequence[Form]) -> Source:
         "fn main(@builtin(workgroup_id) place: vec3<u32>,",
         "        @builtin(num_workgroups) grid: vec3<u32>,",
         "        @builtin(local_invocation_index) local: u32) {",
-        *(f"  let p{i} = parameters[{i // 4}][{i % 4}];" for i in range(len(k.parameters))),
+        *(f"  let p{i} = parameters[{i // 4}][{i % 4}]{one};" for i in range(len(k.parameters))),
         "  let group = i32(place.y * grid.x + place.x);",
         "  let thread = i32(local);",
         f"  if (group >= {guard}) {{ return; }}",

@@ -108,7 +108,7 @@ class Device:
     def form(self, size: int, prefers_texture: bool) -> Form:
         """How a shader reaches a tensor of `size` bytes."""
         size, most = padded(size), self.limits["max-storage-buffer-binding-size"]
-        if prefers_texture and size <= _ROW_BYTES * self.limits["max-texture-dimension-2d"]:
+        if prefers_texture and size < _ROW_BYTES * self.limits["max-texture-dimension-2d"]:
             return Form(is_texture=True)
         page = 1 << (most.bit_length() - 1)
         return Form() if size <= most else Form(False, -(-size // page), page)
@@ -142,8 +142,10 @@ class Device:
         )
 
     def texture(self, size: int) -> Texture:
+        """Its sides are odd: lavapipe compiles a shader again when one becomes a power of two."""
+        sides = [max(3, side | 1) for side in _extent(size)[:2]]
         handle = self.handle.create_texture(
-            size=_extent(size), format="rgba32sint", usage="TEXTURE_BINDING|COPY_DST"
+            size=(*sides, 1), format="rgba32sint", usage="TEXTURE_BINDING|COPY_DST"
         )
         return Texture(handle, handle.create_view(), padded(size))
 

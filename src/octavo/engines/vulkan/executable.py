@@ -102,7 +102,8 @@ class Executable:
                     f"One step's tensors are more than {self.device.adapter.name} can bind at "
                     'once. Use smaller inputs, or device="cpu".'
                 )
-            self._pipelines[k, forms] = self.device.pipeline(assemble(k, forms))
+            source = assemble(k, forms, self.device.adapter.kind == "software")
+            self._pipelines[k, forms] = self.device.pipeline(source)
         return self._pipelines[k, forms]
 
     def plan(self, sizes: Sizes, budget: Budget) -> Plan:

@@ -76,7 +76,8 @@ class DispatchTimer:
         steps = [StepSeconds((), 0.0)] * len(self._engine.program.steps)
         for (dispatch, *_), seconds in zip(self._commands, np.median(self._runs, 0), strict=True):
             kernels, before = steps[dispatch.step]
-            steps[dispatch.step] = StepSeconds((*kernels, dispatch.kernel.name), before + seconds)
+            kernels = tuple(dict.fromkeys((*kernels, dispatch.kernel.name)))
+            steps[dispatch.step] = StepSeconds(kernels, before + float(seconds))
         return steps
 
 
