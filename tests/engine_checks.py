@@ -11,9 +11,9 @@ from octavo.engines.cpu.engine import CpuEngine
 from octavo.engines.cpu.isa import ISAS, available_isas
 from octavo.engines.reference.engine import ReferenceEngine
 
-# AVX-512's tiling and packing, with portable stand-ins for its two instructions.
+# AVX-512's tiling, packing and pairing, with portable stand-ins for its two instructions.
 WIDE_TILES = replace(
-    ISAS["avx512vnni"],
+    ISAS["avx512paired"],
     name="wide",
     cpu="",
     features=(),
@@ -22,7 +22,7 @@ WIDE_TILES = replace(
 )
 ALL_ISAS = [ISAS[name] for name in available_isas()]
 FASTEST = ALL_ISAS[-1:]
-if "avx512vnni" not in available_isas():
+if "avx512paired" not in available_isas():
     ALL_ISAS.append(WIDE_TILES)
 
 

@@ -63,6 +63,25 @@ def test_worst_case_values_on_both_sides_of_each_bound(weight_value, zero_point)
     check_linear(np.full((16, 64), weight_value, np.int8), [x], zero_point)
 
 
+@pytest.mark.parametrize("weight_value", [-16, 7])
+@pytest.mark.parametrize("zero_point", [0, 128])
+def test_runs_of_blocks_end_before_their_sums_could_wrap(weight_value, zero_point):
+    levels = np.repeat(np.arange(256, dtype=np.uint8), 6)
+    x = np.ascontiguousarray(np.broadcast_to(levels[:, None], (len(levels), 9 * 32 + 5)))
+    check_linear(np.full((17, x.shape[1]), weight_value, np.int8), [x], zero_point)
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(5, 32), (47, 63), (48, 64), (101, 200)])
+def test_seven_bit_operands_at_and_past_their_limits(columns, depth):
+    rng = np.random.default_rng(depth)
+    weight = rng.choice(np.array([-64, 63, -17, 40], np.int8), (columns, depth))
+    batches = [rng.choice([64, 191, 100], (rows, depth)).astype(np.uint8) for rows in range(1, 15)]
+    for level in (63, 192):
+        batches.append(batches[13].copy())
+        batches[-1][:6, :24] = level
+    check_linear(weight, batches, 128)
+
+
 def test_sixteen_bit_activations():
     rng = np.random.default_rng(0)
     x = rng.choice([-32768, -1, 12345, 32767], (13, 77)).astype(np.int16)

@@ -320,6 +320,15 @@ class Builder:
         self._go(head, after)
 
     @contextmanager
+    def repeat_until(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """The body runs at least once."""
+        body, after = self._labels(2)
+        self._go(body, body)
+        yield
+        holds = condition()
+        self._lines += [f"br {holds}, label %{after}, label %{body}", f"{after}:"]
+
+    @contextmanager
     def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
         counter = self.variable(start)
         with self.repeat_while(lambda: counter.get() < stop):

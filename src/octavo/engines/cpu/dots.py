@@ -20,6 +20,11 @@ def floats_by_bytes(total: Value, a: Value, w: Value) -> Value:
     return floats(total, a, w.to("float32"))
 
 
+def byte_sums(a: Value, w: Value) -> Value:
+    """Each byte of `a` plus that of `w`, wrapping."""
+    return (a.bits_as("int8") + w.bits_as("int8")).bits_as("int32")
+
+
 def portable_bytes(total: Value, a: Value, w: Value) -> Value:
     for shift in (0, 8, 16, 24):
         total = total + (a >> shift & 255) * (w << 24 - shift >> 24)

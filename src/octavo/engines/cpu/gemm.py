@@ -14,7 +14,6 @@ import numpy as np
 from octavo.engines.cpu.bands import FEWEST_ROWS, Band, LiveBand, most_rows
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
-from octavo.engines.cpu.short_sums import largest_square_norm
 from octavo.engines.cpu.strips import CHUNK
 from octavo.engines.cpu.tiles import ROWS, Matrix, tile_rows
 from octavo.engines.cpu.weights import PackedWeights
@@ -39,58 +38,53 @@ class _Gemm:
         self.weights = weights = shop.once(
             self.key, lambda: PackedWeights(step, shop.constants[step.weight], shop.isa, _PITCH)
         )
-        self.k = k = Kernel(f"gemm_{(weights.short_tile or weights.tile).kind}", shop, index)
+        self.k = k = Kernel(f"gemm_{weights.fast_tile.kind}", shop, index)
         k.note = weights.note
         self.panel_bytes, self.slab = weights.panels[0].nbytes, _slab_width(weights)
         self.slabs = -(-weights.columns // self.slab)
         k.schedule = functools.partial(_schedule, step, weights.depth, self.slabs)
         self.sums = Matrix(k.scratch(ROWS * _PITCH), _PITCH)
-        self.verdicts = k.scratch(most_rows(weights.depth))
+        # For each tile, whether it may take the shortcut, and then its notes.
+        stride = 4 + weights.shortcut.note_bytes if weights.shortcut else 0
+        self.verdicts = Matrix(k.scratch((most_rows(weights.depth) // ROWS + 1) * stride), stride)
 
         band_index, self.group, slab_index = k.unravel(k.task, [0, step.groups, self.slabs])
         kind = Band if step.live is None else LiveBand
         self.band = kind(k, step, weights.dtype, weights.depth, band_index, self.group)
         with k.when(k.starts_group(self.slabs)):
             self.band.gather()
-            self.measure_band()
+            self.examine_band()
         k.charge(Phase.PACK)
         with tile_rows(k, self.band.count) as (number, row, rows):
             self.multiply(number, row, rows, slab_index * self.slab)
 
-    def measure_band(self) -> None:
-        """Note for each tile whether it may use short sums."""
-        k, band, weights = self.k, self.band, self.weights
-        if weights.short_tile:
+    def examine_band(self) -> None:
+        k, band, shortcut = self.k, self.band, self.weights.shortcut
+        if shortcut:
             # A row or two wait for the weights, and do better without reading the seeds too.
-            k.store(self.verdicts, k.value(False, "bool"))
-            with k.when(band.count > _FEW_ROWS), tile_rows(k, band.count) as (_, row, rows):
-                left = band.matrix.from_row(row)
-                norm = largest_square_norm(k, left, rows, weights.depth, self.step.zero_point)
-                k.store(self.verdicts + row, norm <= k.argument(weights.short_limit))
+            k.store(self.verdicts.start, k.value(False, "bool"))
+            with k.when(band.count > _FEW_ROWS), tile_rows(k, band.count) as (number, row, rows):
+                lines = [band.matrix.row(row + k.minimum(line, rows - 1)) for line in range(ROWS)]
+                verdict = self.verdicts.row(number)
+                k.store(verdict, shortcut.examine(k, self.key, lines, verdict + 4))
 
     def multiply(self, number: Value, row: Value, rows: Value, column: Value) -> None:
         k, band, weights, tile = self.k, self.band, self.weights, self.weights.tile
         columns = weights.columns
         width = slab_columns(k, columns, self.slab, column)
         panel = self.group * (len(weights.panels) // self.step.groups) + column // tile.columns
-
-        def part(name: str, table: np.ndarray) -> Value:
-            return k.data((*self.key, name), lambda: table) + panel * table[0].nbytes
-
-        panels = part("panels", weights.panels)
-        function, seeds = tile.address(k), part("seeds", weights.seeds) if tile.seeded else None
-        if weights.short_tile:
-            short = k.load(self.verdicts + row, "bool")
+        panels = k.data((*self.key, "panels"), lambda: weights.panels) + panel * self.panel_bytes
+        function, verdict = tile.address(k), self.verdicts.row(number)
+        if weights.shortcut:
+            passed = k.load(verdict, "bool")
             k.count(Phase.TILES, 1)
-            k.count(Phase.SLOW_TILES, (~short & (band.count > _FEW_ROWS)).to("int64"))
-            function = k.select(short, weights.short_tile.address(k), function)
-            if seeds is not None:
-                seeds = k.select(short, part("short seeds", weights.short_seeds), seeds)
+            k.count(Phase.SLOW_TILES, (~passed & (band.count > _FEW_ROWS)).to("int64"))
+            function = k.select(passed, weights.fast_tile.address(k), function)
         # The next slab is fetched bit by bit, over all the tiles of this one.
         size, tiles = self.slab // tile.columns * self.panel_bytes, (band.count + ROWS - 1) // ROWS
         ahead = tile.prefetch(k, panels + size, size, weights.depth, width, number, tiles)
         operands = band.matrix.from_row(row), Matrix(panels, self.panel_bytes), self.sums
-        tile.multiply(k, (rows, weights.depth, width), *operands, ahead, seeds, function)
+        tile.multiply(k, (rows, weights.depth, width), *operands, ahead, verdict + 4, function)
         k.charge(Phase.GEMM)
         with k.loop(0, rows) as line:
             place = band.output_row(row + line), self.group * columns + column
@@ -101,7 +95,7 @@ class _Gemm:
 def _slab_width(weights: PackedWeights) -> int:
     """As many columns as stay in L1. Failing that, 64, which fill a line of the output, or else
     as many as leave room in L2 for the band and the next slab."""
-    panel, column_bytes = weights.tile.columns, weights.panels[0].nbytes // weights.tile.columns
+    panel, column_bytes = weights.tile.columns, weights.depth * weights.tile.lane_bytes // 4
     in_l1, in_l2 = (size // column_bytes for size in _SLAB_BYTES)
     wanted = min(in_l1 // 64 * 64, _WIDEST_SLAB) or min(64, in_l2)
     unit = math.lcm(panel, CHUNK)

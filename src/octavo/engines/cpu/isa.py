@@ -17,8 +17,9 @@ class Isa:
     """A tile is six rows by `vectors` vectors of `lanes` 32-bit sums.
 
     `cpu` is LLVM's name for the target, or "" for the host. `short_sums` marks AVX2, whose byte
-    kernels are exact only within the bounds of `short_sums.py`. `bytes` takes each activation as
-    `byte_offset` lower than it is. Winograd pays for up to `winograd_weights` pairs of channels.
+    kernels are exact only within the bounds of `short_sums.py`. `paired` marks CPUs that have
+    pipes to spare for `paired.py`. `bytes` takes each activation as `byte_offset` lower than it
+    is. Winograd pays for up to `winograd_weights` pairs of channels.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Isa:
     bytes: dots.Step
     words: dots.Step
     short_sums: bool = False
+    paired: bool = False
     byte_offset: int = 0
     winograd_weights: int = 128 * 128
 
@@ -47,6 +49,8 @@ ISAS = {
         Isa("avx2", "x86-64-v3", _V3, 8, 2, *_AVX2, short_sums=True, winograd_weights=256 * 256),
         Isa("avxvnni", "x86-64-v3", (*_V3, "avxvnni"), 8, 2, *_VNNI),
         Isa("avx512vnni", "x86-64-v4", (*_V4, "avx512vnni"), 16, 4, *_VNNI),
+        # Only AMD has SSE4a. Its cores have four vector pipes, two of which cannot multiply.
+        Isa("avx512paired", "x86-64-v4", (*_V4, "avx512vnni", "sse4a"), 16, 4, *_VNNI, paired=True),
         Isa(
             "sdot",
             "generic",

@@ -95,8 +95,10 @@ def _tile_probe(tile: Tile) -> _Probe:
     left = Matrix(k.scratch(ROWS * (depth + LINE)), depth + LINE)
     weights = Matrix(k.scratch(_PANEL_BYTES), _PANEL_BYTES)
     sums = Matrix(k.scratch(ROWS * tile.pitch), tile.pitch)
+    one_run = k.scratch(4)
+    k.store(one_run, k.value(depth, "int32"))
     with k.loop(0, k.task):
-        tile.multiply(k, (ROWS, depth, tile.columns), left, weights, sums)
+        tile.multiply(k, (ROWS, depth, tile.columns), left, weights, sums, notes=one_run)
     assert isinstance(k.scratch_size, int)
     numbers = [permanent_address(x) if isinstance(x, Function) else x for x in k.arguments]
     function, table = _bind(k, tile.isa), np.array(numbers, np.int64)

@@ -1,69 +1,83 @@
-"""When AVX2 may add a block of products in 16 bits, and still be exact.
+"""When AVX2 may add products in 16 bits, and still be exact.
 
 `vpmaddubsw` adds the products of a *pair* of neighbours and saturates; no uint8 input can make it
 do so if `|w0 + w1| <= 128`. Over a block, one 16-bit lane adds a *group* of eight pairs. `vpaddw`
-wraps, so only the lane's final value matters. Seeded with `-zero_point * sum(w)`, it ends as
+wraps, so only the lane's final value matters. Seeded with `-zero_point * sum(w)`, it gains
 `sum((a - zero_point) * w)`, which by Cauchy-Schwarz is at most the product of the two norms.
+A *run* of blocks is added before it is widened, for as long as those products total under 2^15.
 
-The weights are measured at load, and the activations as they are read. A tile whose norms are
-too large takes the 32-bit kernel, which gives the same sums. Weights that break the pair bound
-are widened to int16, and so are their activations.
+The weights are measured at load, and the activations as they are read. A tile in which a single
+block is too large takes the 32-bit kernel, which gives the same sums. Weights that break the pair
+bound are widened to int16, and so are their activations.
 """
 
 import operator
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from octavo.engines.cpu import dots
-from octavo.engines.cpu.builder import Index, Value
+from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import Kernel
-from octavo.engines.cpu.tiles import BLOCK, Matrix
+from octavo.engines.cpu.tiles import BLOCK
 
 _INT16_MAX = 32767
+_ROUNDING_ROOM = 1 + 2.0**-20
 
 
-class Groups(NamedTuple):
-    """`sums` is each group's sum of weights, as [panels, blocks, columns, 2]."""
-
-    pairs_fit: bool
-    largest_square_norm: int
-    sums: np.ndarray
-
-    @property
-    def activation_limit(self) -> int:
-        """The largest squared norm that a group of activations may have."""
-        return _INT16_MAX**2 // max(1, self.largest_square_norm)
-
-
-def measure_groups(panels: np.ndarray) -> Groups:
+class ShortSums:
     """`panels` are packed int8 weights: [panels, steps, columns] lanes of four bytes."""
-    count, steps, columns = panels.shape
-    blocks = 4 * steps // BLOCK
-    sums = np.empty((count, blocks, 2 * columns), np.int16)
-    widest = largest = 0
-    at_once = 1 + (1 << 15) // (steps * columns)  # Pieces that stay in cache.
-    for start in range(0, count, at_once):
-        pairs = panels[start : start + at_once].view(np.int16)
-        low, high = (pairs << 8) >> 8, pairs >> 8
-        both, squares = low + high, (low * low + high * high).view(np.uint16)
-        widest = max(widest, both.max(), -both.min())
-        in_groups = len(pairs), blocks, BLOCK // 4, 2 * columns
-        both, squares = (x[:, : blocks * BLOCK // 4].reshape(in_groups) for x in (both, squares))
-        both.sum(axis=2, dtype=np.int16, out=sums[start : start + at_once])
-        largest = max(largest, squares.sum(axis=2, dtype=np.int32).max(initial=0))
-    return Groups(widest <= 128, int(largest), sums.reshape(count, blocks, columns, 2))
 
+    def __init__(self, panels: np.ndarray, zero_point: int) -> None:
+        count, steps, columns = panels.shape
+        self.zero_point, self.blocks = zero_point, 4 * steps // BLOCK
+        self.note_bytes = 4 * self.blocks
+        self._sums = np.zeros((count, self.blocks + 1, 2 * columns), np.int16)
+        widest, largest = 0, np.zeros(self.blocks, np.int32)
+        at_once = 1 + (1 << 15) // (steps * columns)  # Pieces that stay in cache.
+        for start in range(0, count, at_once):
+            pairs = panels[start : start + at_once].view(np.int16)
+            low, high = (pairs << 8) >> 8, pairs >> 8
+            both, squares = low + high, (low * low + high * high).view(np.uint16)
+            widest = max(widest, both.max(), -both.min())
+            in_groups = len(pairs), self.blocks, BLOCK // 4, 2 * columns
+            both, squares = (
+                x[:, : self.blocks * BLOCK // 4].reshape(in_groups) for x in (both, squares)
+            )
+            if zero_point:
+                both.sum(axis=2, dtype=np.int16, out=self._sums[start : start + at_once, 1:])
+            np.maximum(largest, squares.sum(axis=2, dtype=np.int32).max(axis=(0, 2)), out=largest)
+        self.pairs_fit = widest <= 128
+        self.norms = (np.sqrt(largest) * _ROUNDING_ROOM).astype(np.float32)
 
-def largest_square_norm(k: Kernel, left: Matrix, rows: Index, depth: int, zero_point: int) -> Value:
-    """The largest squared norm among the groups of `rows` rows of activations."""
-    peak = k.variable(k.value(0, "int32", 4))
-    with k.loop(0, rows) as row, k.loop(0, depth - depth % BLOCK, BLOCK) as offset:
-        start = left.row(row) + offset
+    def seeds(self, plain_from: Callable[[int], np.ndarray]) -> np.ndarray:
+        totals = np.cumsum(self._sums, axis=1, dtype=np.int16) * np.int16(-self.zero_point)
+        del self._sums
+        return np.hstack([plain_from(self.blocks * BLOCK), totals.view(np.int32)])
+
+    def examine(self, k: Kernel, key: tuple, rows: Sequence[Value], notes: Value) -> Value:
+        """Note where each run ends, and say whether every block fits."""
+        norms = k.data((*key, "norms"), lambda: self.norms)
+        note, spent, dearest = k.variable(notes), k.variable(0), k.variable(0)
+        with k.loop(0, self.blocks) as block:
+            peak = self._square_norms(k, rows[0] + block * BLOCK)
+            for row in rows[1:]:
+                peak = k.maximum(self._square_norms(k, row + block * BLOCK), peak)
+            norm = k.maximum(peak.shuffle([0]), peak.shuffle([1])).to("float32").intrinsic("sqrt")
+            bound = norm * k.load(norms + 4 * block, "float32")
+            cost = k.emit(f"fptosi {bound} to i64", "int64")  # The sum is whole, so round down.
+            is_full = (spent.get() + cost > _INT16_MAX) & (block > 0)
+            note.set(note.get() + 4 * is_full.to("int64"))
+            spent.set(k.select(is_full, cost, spent.get() + cost))
+            dearest.set(k.maximum(cost, dearest.get()))
+            k.store(note.get(), ((block + 1) * BLOCK).to("int32"))
+        return dearest.get() <= _INT16_MAX
+
+    def _square_norms(self, k: Kernel, start: Value) -> Value:
+        """Those of a block's two groups, in the first two of four lanes."""
         halves = [
-            k.load(start + 16 * half, "uint8", 16).to("int16") - zero_point for half in (0, 1)
+            k.load(start + 16 * half, "uint8", 16).to("int16") - self.zero_point for half in (0, 1)
         ]
         first, second = (dots.avx2_word_sums(half, half) for half in halves)
         quad = (first + second).fold(operator.add, 4)
-        peak.set(k.maximum(quad + quad.shuffle([2, 3, 0, 1]), peak.get()))
-    return peak.get().fold(k.maximum).to("int64")
+        return quad + quad.shuffle([2, 3, 0, 1])

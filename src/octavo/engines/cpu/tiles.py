@@ -1,14 +1,15 @@
 """The GEMM driver's inner function, shared by Linear, convolution, Winograd and attention.
 
 A *panel* holds the weights of one tile's columns, step by step: for each four bytes of a row of
-activations, one 32-bit lane a column. The function multiplies up to six rows by some panels and
-leaves 32-bit sums in memory.
+activations, one 32-bit lane a column. Rows of *seeds*, from which sums start, may follow its last
+step. The function multiplies up to six rows by some panels and leaves 32-bit sums in memory.
 
-A *block* is 32 bytes of a row, or eight steps. AVX2's fastest kernel adds a block in 16-bit lanes
-before it widens; `short_sums.py` says when that is exact.
+A *block* is 32 bytes of a row, or eight steps. Two faster functions are exact for some operands
+only, and are guided by *notes* on their rows: see `short_sums.py` and `paired.py`.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,8 +25,9 @@ from octavo.engines.cpu.kernel import LINE, Kernel, round_up
 
 ROWS = 6
 BLOCK = 32
+PAIRED_STEPS = ((0, 1), (2, 3), (4, 5))  # With two plain steps, they keep all four pipes busy.
 
-Kind: TypeAlias = Literal["bytes", "short_sums", "words", "floats", "floats_by_bytes"]
+Kind: TypeAlias = Literal["bytes", "short_sums", "paired", "words", "floats", "floats_by_bytes"]
 _Cell: TypeAlias = tuple[int, int]  # A row, and a vector of columns.
 
 
@@ -57,12 +59,16 @@ class _Arguments(NamedTuple):
     weights: Matrix
     sums: Matrix
     ahead: Prefetch
-    seeds: Value
+    notes: Value
 
 
 @dataclass(frozen=True)
 class Tile:
-    """One variant of the function. `pitch` builds in the stride of the sums, unless it is 0."""
+    """One variant of the function. `pitch` builds in the stride of the sums, unless it is 0.
+
+    A `seeded` tile's panels have seeds. The first row is for plain sums, and the rest for the
+    faster function.
+    """
 
     isa: Isa
     kind: Kind
@@ -99,18 +105,16 @@ class Tile:
         weights: Matrix,
         sums: Matrix,
         ahead: Prefetch | None = None,
-        seeds: Value | None = None,
+        notes: Value | None = None,
         function: Value | None = None,
     ) -> None:
         """Call the function, or `function` in its place, for (rows, depth in bytes, columns).
 
-        Whole panels of sums are written. A seeded tile's sums start from `seeds`, one a column.
-        For short sums each panel has a row of seeds for each block, and then one for the steps
-        that are left over.
+        Whole panels of sums are written.
         """
         rows, depth, columns = size
         panels, unused = (columns + self.columns - 1) // self.columns, weights.start
-        extras = *(ahead or (unused, 0)), unused if seeds is None else seeds
+        extras = *(ahead or (unused, 0)), unused if notes is None else notes
         callee = self.address(k) if function is None else function
         k.call(callee, [rows, depth, panels, *left, *weights, *sums, *extras])
 
@@ -182,7 +186,8 @@ def tile_ir(tile: Tile) -> str:
         with k.when(call.rows.equals(rows)):
             writer = _TileWriter(k, tile, call, rows)
             with k.loop(0, call.panels) as panel:
-                (writer.short_sums if tile.kind == "short_sums" else writer.long_sums)(panel)
+                special = {"short_sums": writer.short_sums, "paired": writer.paired_sums}
+                special.get(tile.kind, writer.long_sums)(call.weights.row(panel), panel)
     return k.ir()
 
 
@@ -192,46 +197,91 @@ class _TileWriter:
         self.cells = [(row, vector) for row in range(rows) for vector in range(tile.vectors)]
         self.rows = [call.left.row(row) for row in range(rows)]
         self.ahead = k.variable(call.ahead.start)
+        if tile.kind == "short_sums":  # What the first run adds to, laid out as the sums are.
+            with k.at_entry():
+                self.zeros = k.emit(f"alloca i8, i64 {rows * tile.pitch}, align {LINE}", "ptr")
+            for cell in self.cells:
+                k.store(self.zeros + self.cell_offset(cell), k.value(0, "int32", self.lanes))
 
-    def long_sums(self, panel: Value) -> None:
+    def long_sums(self, weights: Value, panel: Value) -> None:
         """The sums stay in registers, 32 bits wide."""
-        starts = self.seeds(panel)
+        starts = self.seeds(weights, 0)
         sums = {cell: self.k.variable(starts[cell[1]]) for cell in self.cells}
         with self.k.loop(0, self.call.depth & -BLOCK, BLOCK) as offset:
-            self.block(panel, offset, functools.partial(self.add_long, sums))
-        self.finish(panel, sums)
+            self.block(weights, offset, functools.partial(self.add_long, sums))
+        self.finish(weights, panel, sums)
 
-    def short_sums(self, panel: Value) -> None:
-        """The 16-bit sums of a block stay in registers, and the 32-bit sums in memory."""
-        k, blocks = self.k, self.call.depth // BLOCK
-        starts = self.seeds(panel * (blocks + 1) + blocks)
-        for cell in self.cells:
-            k.store(self.sum_address(panel, cell), starts[cell[1]])
-        with k.loop(0, blocks) as block:
-            seeds = self.seeds(panel * (blocks + 1) + block)
-            shorts = {
-                cell: seeds[cell[1]].bits_as("int16") for cell in self.cells if self.tile.seeded
-            }
+    def paired_sums(self, weights: Value, panel: Value) -> None:
+        """The notes hold each row's own term, and the second row of seeds each column's."""
+        k, starts = self.k, self.seeds(weights, 1)
+        own = [k.load(self.call.notes + 4 * row, "int32") for row in range(len(self.rows))]
+        sums = {cell: k.variable(starts[cell[1]] - own[cell[0]]) for cell in self.cells}
+        add = functools.partial(self.add_long, sums)
+        plain = range(2 * len(PAIRED_STEPS), BLOCK // 4)
+        with k.loop(0, self.call.depth & -BLOCK, BLOCK) as offset:
+            self.prefetch()
+            for pair, between in itertools.zip_longest(PAIRED_STEPS, plain):
+                first, second = (self.weights_at(weights, offset, index) for index in pair)
+                first = [w ^ 0x80808080 for w in first]  # Takes the 128 out of the signed sum.
+                for row in range(len(self.rows)):
+                    a0, a1 = (self.activations_at(row, offset, index) for index in pair)
+                    for vector, (w0, w1) in enumerate(zip(first, second, strict=True)):
+                        add((row, vector), dots.byte_sums(a0, w1), dots.byte_sums(a1, w0))
+                if between is not None:
+                    self.step(weights, offset, between, add)
+        self.finish(weights, panel, sums)
+
+    def short_sums(self, weights: Value, panel: Value) -> None:
+        """The 16-bit sums of a run of blocks stay in registers, and the 32-bit sums in memory.
+
+        The notes list where each run ends. The second row of seeds is for the steps after the
+        last block, and the others are running totals of the blocks' 16-bit seeds.
+        """
+        k, target = self.k, self.panel_sums(panel)
+        done, note, source = k.variable(0), k.variable(self.call.notes), k.variable(self.zeros)
+        with k.repeat_until(lambda: done.get() >= self.call.depth & -BLOCK):
+            start, stop = done.get(), k.load(note.get(), "int32").to("int64")
+            shorts: dict[_Cell, Variable] = {}
+            if self.tile.seeded:
+                before, after = (self.seeds(weights, 2, x, "int16") for x in (start, stop))
+                seeds = [b - a for a, b in zip(before, after, strict=True)]
+                shorts = {cell: k.variable(seeds[cell[1]]) for cell in self.cells}
 
             def add(cell: _Cell, a: Value, w: Value) -> None:
                 pairs = dots.avx2_pair_sums(a, w)
-                shorts[cell] = dots.avx2_add(shorts[cell], pairs) if cell in shorts else pairs
+                if cell in shorts:
+                    shorts[cell].set(dots.avx2_add(shorts[cell].get(), pairs))
+                else:
+                    shorts[cell] = k.variable(pairs)
 
-            self.block(panel, block * BLOCK, add)
+            self.block(weights, start, add)
+            with k.loop(start + BLOCK, stop, BLOCK) as offset:
+                self.block(weights, offset, add)
             for cell in self.cells:
-                address = self.sum_address(panel, cell)
-                k.store(address, dots.avx2_widen(shorts[cell]) + k.load(address, "int32", 8))
+                so_far = k.load(source.get() + self.cell_offset(cell), "int32", self.lanes)
+                wide = dots.avx2_widen(shorts[cell].get()) + so_far
+                k.store(target + self.cell_offset(cell), wide)
+            done.set(stop)
+            note.set(note.get() + 4)
+            source.set(target)
         with k.when((self.call.depth % BLOCK).differs(0)):
-            so_far = {
-                cell: k.load(self.sum_address(panel, cell), "int32", 8) for cell in self.cells
+            starts = self.seeds(weights, 1)
+            sums = {
+                cell: k.variable(
+                    k.load(target + self.cell_offset(cell), "int32", self.lanes) + starts[cell[1]]
+                )
+                for cell in self.cells
             }
-            self.finish(panel, {cell: k.variable(value) for cell, value in so_far.items()})
+            self.finish(weights, panel, sums)
 
-    def seeds(self, row: Value) -> list[Value]:
-        if self.tile.seeded:
-            return self.vectors(self.call.seeds + row * (4 * self.tile.columns), "int32")
-        dtype = "float32" if self.tile.kind.startswith("floats") else "int32"
-        return [self.k.value(0, dtype, self.lanes)] * self.tile.vectors
+    def seeds(self, weights: Value, row: int, offset: Index = 0, as_: str = "int32") -> list[Value]:
+        """Row `row` of the panel's seeds, and one further for each block before `offset`."""
+        if not self.tile.seeded:
+            dtype = "float32" if self.tile.kind.startswith("floats") else "int32"
+            return [self.k.value(0, dtype, self.lanes)] * self.tile.vectors
+        columns = self.tile.columns
+        start = weights + (self.call.depth + 4 * row) * columns + offset * (4 * columns // BLOCK)
+        return [seeds.bits_as(as_) for seeds in self.vectors(start, "int32")]
 
     def add_long(self, sums: dict[_Cell, Variable], cell: _Cell, a: Value, w: Value) -> None:
         isa = self.tile.isa
@@ -242,34 +292,44 @@ class _TileWriter:
         }
         sums[cell].set(others.get(self.tile.kind, isa.bytes)(sums[cell].get(), a, w))
 
-    def finish(self, panel: Value, sums: dict[_Cell, Variable]) -> None:
+    def finish(self, weights: Value, panel: Value, sums: dict[_Cell, Variable]) -> None:
         """Add the steps after the last whole block, and store the sums."""
         with self.k.loop(self.call.depth & -BLOCK, self.call.depth, 4) as offset:
-            self.step(panel, offset, 0, functools.partial(self.add_long, sums))
+            self.step(weights, offset, 0, functools.partial(self.add_long, sums))
         for cell in self.cells:
-            self.k.store(self.sum_address(panel, cell), sums[cell].get())
+            self.k.store(self.panel_sums(panel) + self.cell_offset(cell), sums[cell].get())
 
-    def block(self, panel: Value, offset: Value, add: Callable[..., None]) -> None:
+    def prefetch(self) -> None:
         for line in range(self.tile.prefetched_lines):
             self.k.prefetch(self.ahead.get() + line * LINE)
         self.ahead.set(self.ahead.get() + self.call.ahead.advance)
-        for index in range(BLOCK // 4):
-            self.step(panel, offset, index, add)
 
-    def step(self, panel: Value, offset: Value, index: int, add: Callable[..., None]) -> None:
-        k, width = self.k, self.tile.columns * self.tile.lane_bytes
-        start = self.call.weights.row(panel) + offset * (width // 4)
-        weights = self.vectors(start + index * width, f"int{8 * self.tile.lane_bytes}")
-        for row, left in enumerate(self.rows):
-            a = k.load(left + offset + 4 * index, "int32").spread(self.lanes)
-            for vector, w in enumerate(weights):
+    def block(self, weights: Value, offset: Value, add: Callable[..., None]) -> None:
+        self.prefetch()
+        for index in range(BLOCK // 4):
+            self.step(weights, offset, index, add)
+
+    def step(self, weights: Value, offset: Value, index: int, add: Callable[..., None]) -> None:
+        vectors = self.weights_at(weights, offset, index)
+        for row in range(len(self.rows)):
+            a = self.activations_at(row, offset, index)
+            for vector, w in enumerate(vectors):
                 add((row, vector), a, w)
+
+    def activations_at(self, row: int, offset: Value, index: int) -> Value:
+        return self.k.load(self.rows[row] + offset + 4 * index, "int32").spread(self.lanes)
+
+    def weights_at(self, weights: Value, offset: Value, index: int) -> list[Value]:
+        width = self.tile.columns * self.tile.lane_bytes
+        start = weights + offset * (width // 4) + index * width
+        return self.vectors(start, f"int{8 * self.tile.lane_bytes}")
 
     def vectors(self, start: Value, dtype: str) -> list[Value]:
         size = self.lanes * np.dtype(dtype).itemsize
         return [self.k.load(start + v * size, dtype, self.lanes) for v in range(self.tile.vectors)]
 
-    def sum_address(self, panel: Value, cell: _Cell) -> Value:
-        row, vector = cell
-        start = self.call.sums.start + panel * (4 * self.tile.columns)
-        return start + (row * (self.tile.pitch or self.call.sums.stride) + 4 * vector * self.lanes)
+    def panel_sums(self, panel: Value) -> Value:
+        return self.call.sums.start + panel * (4 * self.tile.columns)
+
+    def cell_offset(self, cell: _Cell) -> Index:
+        return cell[0] * (self.tile.pitch or self.call.sums.stride) + 4 * cell[1] * self.lanes
