@@ -254,7 +254,10 @@ class Layer:
         return limits.dtype is observer.dtype or limits.dtype.bits > observer.dtype.bits
 
     def _scales_for_bias(self) -> Tensor | None:
-        if self.choice.dtypes.bias_dtype is not qint32 or self.bias is None:
+        """A bias that does not fit would slow the whole layer down, for one dead channel."""
+        dtypes = self.choice.dtypes
+        is_free = self.precision == "int8" and not (self.fixed or dtypes.is_dynamic)
+        if self.bias is None or not (dtypes.bias_dtype is qint32 or is_free):
             return None
         peaks = self.bias.abs().view(-1, self.weight.shape[self.channel_axis]).amax(0)
         return peaks / (float(self.input_qparams().scale) * _LARGEST_BIAS)

@@ -105,7 +105,7 @@ class Band:
         def widen(chunk: Chunk) -> None:
             chunk.store(Strip(target, self.dtype), chunk.load(Strip(source, held)).to(self.dtype))
 
-        for_chunks(self.k, count, False, widen)
+        for_chunks(self.k, count, widen)
 
     def _lines_are_dense(self) -> bool:
         """Whether the taps along the last axis are adjacent in memory, and make one copy."""

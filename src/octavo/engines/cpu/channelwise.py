@@ -147,7 +147,7 @@ def _slide(k: Kernel, step: Product | Pool, outside: float, combine: _Combine) -
         with k.when(~(is_inner & inner_is_made.get())):
             position.for_taps(note)
             inner_is_made.set(inner_is_made.get() | is_inner)
-        for_chunks(k, channels, False, reduce)
+        for_chunks(k, channels, reduce)
         finish_row(k, step, first + index, 0, channels, sums)
     k.charge(Phase.GEMM if isinstance(step, Product) else Phase.OTHER)
 

@@ -88,7 +88,7 @@ class _Gemm:
         k.charge(Phase.GEMM)
         with k.loop(0, rows) as line:
             place = band.output_row(row + line), self.group * columns + column
-            finish_row(k, self.step, *place, width, self.sums.row(line))
+            finish_row(k, self.step, *place, width, self.sums.row(line), self.slab)
         k.charge(Phase.EPILOGUE)
 
 

@@ -34,6 +34,11 @@ class Isa:
     byte_offset: int = 0
     winograd_weights: int = 128 * 128
 
+    @property
+    def is_avx2(self) -> bool:
+        """Whether its registers are AVX2's, with or without VNNI."""
+        return "avx2" in self.features and self.lanes == 8
+
 
 _V3 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")

@@ -30,6 +30,7 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
     stop = k.minimum(first + k.span, k.size(product(sizes)))
     reduces = any(node.op in REDUCTIONS for node in found)
     together = max(1, min(_MOST_TOGETHER, _SEGMENT // length)) if isinstance(length, int) else 4
+    multiple = max(m for m in (1, CHUNK, 2 * CHUNK) if m == 1 or length % m == 0)
     quantizes = any(node.op == "check_number" for node in found)
 
     @contextmanager
@@ -48,7 +49,7 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
             )
             with k.when(flag if live else ~flag):
                 yield Row(
-                    elements, strips(k, values, point, inner), targets, length % CHUNK == 0, slot
+                    elements, strips(k, values, point, inner), targets, multiple, slot
                 )
 
     if step.live:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.rows import Row, Rows, emit_row, emit_rows, strips
-from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks, view_strip
+from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks, joined, transposed, view_strip
 from octavo.engines.cpu.tiles import ROWS, Matrix, Tile, tile_rows
 from octavo.program import expr
 from octavo.program.dims import Dim, ceil_divide, product, typical
@@ -44,18 +44,33 @@ class _Panels:
         k, width = self.k, self.tile.columns
 
         def pack_panel(chunk: Chunk) -> None:
-            panel = self.packed + chunk.first // width * self.panel_stride
-            with k.loop(0, k.size(self.depth)) as row:
-                line = chunk.load(view_strip(k, self.view, [*matrix, row], -1))
+            def keep(row: Index, line: Value) -> None:
                 if self.counts is not None:
-                    flags = view_strip(k, self.counts, [*matrix, row], -1)
-                    steady = self.counts.strides[-1] == 0
-                    line = k.select(
-                        k.load(flags.start, "bool") if steady else chunk.load(flags), line, 0
-                    )
+                    line = k.select(load_flags(row) if by_row else by_column, line, 0)
                 k.store(panel + row * (4 * width), line)
 
-        for_chunks(k, k.size(self.columns), False, pack_panel, width)
+            def load_flags(row: Index) -> Value:
+                assert self.counts is not None
+                flags = view_strip(k, self.counts, [*matrix, row], -1)
+                return k.load(flags.start, "bool") if by_row else chunk.load(flags)
+
+            panel = self.packed + chunk.first // width * self.panel_stride
+            by_row = self.counts is not None and self.counts.strides[-1] == 0
+            by_column = None if self.counts is None or by_row else load_flags(0)
+            if self.view.strides[-2] == 1 and self.depth % 8 == 0 and width % 8 == 0:
+                last = k.size(self.columns - 1)
+                places = [k.minimum(chunk.first + column, last) for column in range(width)]
+                starts = [k.element(self.view, [*matrix, 0, place]) for place in places]
+                with k.loop(0, k.size(self.depth), 8) as first:
+                    columns = [k.load(start + 4 * first, "float32", 8) for start in starts]
+                    squares = [transposed(columns[at : at + 8]) for at in range(0, width, 8)]
+                    for row, parts in enumerate(zip(*squares, strict=True)):
+                        keep(first + row, joined(parts))
+            else:
+                with k.loop(0, k.size(self.depth)) as row:
+                    keep(row, chunk.load(view_strip(k, self.view, [*matrix, row], -1)))
+
+        for_chunks(k, k.size(self.columns), pack_panel, [width])
 
     def multiply(self, rows: Value, left: Value, stride: Index, depth: Index, width: Index) -> None:
         """Fill `sums` from the first `depth` rows and `width` columns of the matrix."""
@@ -64,7 +79,7 @@ class _Panels:
         self.k.charge(Phase.GEMM)
 
     def row(self, line: Value) -> Strip:
-        return Strip(self.sums + line * self.sums_stride, "float32")
+        return Strip(self.sums + line * self.sums_stride, "float32", roomy=True)
 
     def write(
         self, output: View, point: list[Value], line: Value, value: Expr, sources: dict[Expr, Strip]
@@ -137,13 +152,13 @@ def matmul_kernel(step: MatMul, shop: Workshop, index: int) -> Kernel:
 def attention_kernel(step: Attention, shop: Workshop, index: int) -> Kernel:
     k = Kernel("attention", shop, index)
     last = len(step.key.shape) - 1
-    transposed = [*range(last - 1), last, last - 1]
-    key, seen = step.key.permute(transposed), padding_mask(step)
+    swapped = [*range(last - 1), last, last - 1]
+    key, seen = step.key.permute(swapped), padding_mask(step)
     if seen is None:
         keys, values = _Panels(k, key), _Panels(k, step.value)
     else:
         keys = _Panels(k, key, seen.expand(key.shape))
-        values = _Panels(k, step.value, seen.permute(transposed).expand(step.value.shape))
+        values = _Panels(k, step.value, seen.permute(swapped).expand(step.value.shape))
     factors = k.scratch(4 * ROWS)
     mask = None if step.mask is None else expr.load(step.mask)
     weights, factor = attention_weights(_TOTAL, step.scale, mask)

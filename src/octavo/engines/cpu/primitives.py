@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -27,7 +27,8 @@ class Fold:
     def add(self, value: Value, chunk: Chunk) -> None:
         if chunk.mask is not None:
             value = self.k.select(chunk.mask, value, self.neutral)
-        self.lanes.set(self.combine(value, self.lanes.get()))
+        for part in _chunks_of(value):
+            self.lanes.set(self.combine(part, self.lanes.get()))
 
     def result(self) -> Value:
         return self.lanes.get().fold(self.combine)
@@ -44,12 +45,21 @@ class GroupPeak:
         k = self.k
         if chunk.mask is not None:
             value = k.select(chunk.mask, value, 0)
-        quad = self.carried.get() + value.fold(operator.add, 4)
-        self.carried.set(k.select((k.value(chunk.first) & CHUNK).equals(0).spread(4), quad, 0))
+        quad, *later = (part.fold(operator.add, 4) for part in _chunks_of(value))
+        if later:
+            quad = quad + later[0]
+        else:
+            quad = self.carried.get() + quad
+            is_even = (k.value(chunk.first) & CHUNK).equals(0)
+            self.carried.set(k.select(is_even.spread(4), quad, 0))
         self.peak.set(k.maximum(quad + quad.shuffle([1, 0, 3, 2]), self.peak.get()))
 
     def result(self) -> Value:
         return self.peak.get().fold(self.k.maximum)
+
+
+def _chunks_of(value: Value) -> list[Value]:
+    return [value.shuffle(range(start, start + CHUNK)) for start in range(0, value.lanes, CHUNK)]
 
 
 def running_sum(x: Value, carried: Variable) -> Value:
@@ -67,6 +77,37 @@ def _nearest(x: Value) -> Value:
     if x.lanes == 1 or not IS_X86:
         return capped.intrinsic("rint").to("int32")
     return x.k.call(f"llvm.lrint.v{x.lanes}i32.{x.suffix}", [capped], "int32")
+
+
+def cast(k: Kernel, node: Expr, values: Mapping[Expr, Value]) -> Value:
+    """AVX2 packs four registers into one with a single move across halves. LLVM would use three."""
+    (source,) = node.args
+    x = values[source]
+    if (x.dtype, node.dtype, x.lanes) != ("int32", "uint8", 32) or not k.isa.is_avx2:
+        return x.to(node.dtype)
+    unclamped, low, high = _without_clamp(source)
+    x = values[unclamped] if unclamped is not source else x & 255  # Packing saturates.
+    a, b, c, d = (x.shuffle(range(start, start + 8)) for start in range(0, 32, 8))
+    words = [k.call("llvm.x86.avx2.packssdw", pair, "int16", 16) for pair in ((a, b), (c, d))]
+    packed = k.call("llvm.x86.avx2.packuswb", words, "uint8", 32).bits_as("int32")
+    ordered = packed.shuffle([0, 4, 1, 5, 2, 6, 3, 7]).bits_as("uint8")
+    return k.minimum(k.maximum(ordered, low), high)
+
+
+def _without_clamp(node: Expr) -> tuple[Expr, int, int]:
+    """`x` and the limits, if `node` is `min(high, max(low, x))` within a byte."""
+    if node.op == "min" and node.args[1].op == "max":
+        high, (low, x) = node.args[0], node.args[1].args
+        if low.op == high.op == "const" and 0 <= low.number <= high.number <= 255:
+            return x, int(low.number), int(high.number)
+    return node, 0, 255
+
+
+def _maximum(a: Value, b: Value) -> Value:
+    k = a.k
+    if isinstance(k, Kernel) and a.name == k.value(0, "float32").name:
+        a = k.argument(0, "float32")  # For a 0 that it can see, LLVM takes two instructions.
+    return k.maximum(a, b)
 
 
 def _floor_divide(a: Value, b: Value) -> Value:
@@ -92,7 +133,7 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
     "floordiv": _floor_divide,
     "fma": lambda a, b, c: a.intrinsic("fma", b, c),
     "min": lambda a, b: a.k.minimum(a, b),
-    "max": lambda a, b: a.k.maximum(a, b),
+    "max": _maximum,
     "neg": lambda x: x.k.emit(f"fneg {x}", x.dtype, x.lanes),
     "abs": lambda x: x.intrinsic("fabs"),
     "sqrt": lambda x: x.intrinsic("sqrt"),

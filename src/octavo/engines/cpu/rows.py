@@ -12,25 +12,27 @@ from typing import NamedTuple
 
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel, Phase
-from octavo.engines.cpu.primitives import PRIMITIVES, Fold, GroupPeak, running_sum
+from octavo.engines.cpu.primitives import PRIMITIVES, Fold, GroupPeak, cast, running_sum
 from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks, view_strip
-from octavo.program.dims import Dim
+from octavo.program.dims import Dim, ceil_divide
 from octavo.program.expr import CHECKS, REDUCTIONS, Expr, nodes, varying
 from octavo.program.views import ITEM_SIZES
+
+_LONGEST_WIDE = 40  # Nodes. Longer expressions have no registers to spare.
 
 
 class Row(NamedTuple):
     """`length` elements, and where they are.
 
     `sources` places each load, gather and total at the start of the row, and `targets` each result.
-    `whole` says that the length is a multiple of the chunk, so that no tail is needed.
+    The length is known to be a `multiple` of that many, which can spare a tail.
     `slot` tells the row from the others that go through the passes with it.
     """
 
     length: Index
     sources: Mapping[Expr, Strip]
     targets: Sequence[Strip]
-    whole: bool = False
+    multiple: int = 1
     slot: Index = 0
 
 
@@ -87,6 +89,7 @@ class _Writer:
         for node in self.numbers:
             behind = max((self.levels[arg] for arg in node.args), default=0)
             self.levels[node] = behind + (node.op in REDUCTIONS)
+        self.room = ceil_divide(rows.longest, CHUNK) * CHUNK
         self.kept: dict[Expr, Value] = {}  # Scratch memory for a scalar or a row, in each slot.
 
     def write(self, reducing: Phase | None) -> None:
@@ -131,14 +134,15 @@ class _Writer:
             for node in needed:
                 if node in made and node not in self.kept:
                     self.kept[node] = self.k.scratch(
-                        self.rows.most * self.rows.longest * ITEM_SIZES[node.dtype]
+                        self.rows.most * self.room * ITEM_SIZES[node.dtype]
                     )
             made.update(node for node in needed if node.args and node in self.varying)
         return passes
 
     def slot(self, node: Expr) -> Strip:
-        length = self.k.size(self.rows.longest) if node in self.varying else 1
-        return Strip(self.kept[node] + self.row.slot * length * ITEM_SIZES[node.dtype], node.dtype)
+        length = self.k.size(self.room) if node in self.varying else 1
+        start = self.kept[node] + self.row.slot * length * ITEM_SIZES[node.dtype]
+        return Strip(start, node.dtype, roomy=True)
 
     def keep(self, node: Expr, scalar: Value) -> None:
         self.kept[node] = self.k.scratch(self.rows.most * ITEM_SIZES[node.dtype])
@@ -178,12 +182,14 @@ class _Writer:
                     if node in self.kept:
                         chunk.store(self.slot(node), values[node])
             for node, fold in folds.items():
-                fold.add(values[node.args[0]].spread(CHUNK), chunk)
+                fold.add(values[node.args[0]].spread(chunk.lanes), chunk)
             for number, (value, target) in stores:
                 if number not in self.once:
                     chunk.store(target, values[value])
 
-        for_chunks(k, self.row.length, self.row.whole, body)
+        # Double chunks overlap more chains of operations, and fill a register once narrowed.
+        widths = (CHUNK,) if carried or len(work) > _LONGEST_WIDE else (2 * CHUNK, CHUNK)
+        for_chunks(k, self.row.length, body, widths, self.row.multiple)
         for number, (value, target) in stores:
             if number in self.once:
                 k.store(target.start, scalars[value])
@@ -202,9 +208,11 @@ class _Writer:
             return k.load(strip.start, node.dtype) if strip.start.dtype == "ptr" else strip.start
         if node.op in CHECKS:
             self.check(node, args[0], chunk)
-            return args[1] if chunk is None else args[1].spread(CHUNK)
-        if node.op in ("cast", "bitcast"):
-            return args[0].to(node.dtype) if node.op == "cast" else args[0].bits_as(node.dtype)
+            return args[1] if chunk is None else args[1].spread(chunk.lanes)
+        if node.op == "cast":
+            return cast(k, node, values)
+        if node.op == "bitcast":
+            return args[0].bits_as(node.dtype)
         return PRIMITIVES[node.op](*args)
 
     def check(self, node: Expr, fine: Value, chunk: Chunk | None) -> None:
@@ -224,6 +232,6 @@ class _Writer:
             return k.load(strip.start + offset, node.dtype)
         if offset.lanes == 1:
             return chunk.load(strip._replace(start=strip.start + offset))
-        lanes = k.vector(range(CHUNK), "int64") + chunk.first
+        lanes = k.vector(range(chunk.lanes), "int64") + chunk.first
         address = strip.start + (offset + lanes * strip.stride * ITEM_SIZES[node.dtype])
-        return k.load(address, node.dtype, CHUNK, chunk.mask)
+        return k.load(address, node.dtype, chunk.lanes, chunk.mask)

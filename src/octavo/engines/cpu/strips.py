@@ -11,11 +11,15 @@ CHUNK = 16
 
 
 class Strip(NamedTuple):
-    """Elements from `start`, `stride` elements apart. A range's start is its first number."""
+    """Elements from `start`, `stride` elements apart. A range's start is its first number.
+
+    A `roomy` strip lies in scratch memory that goes on to the end of its last chunk.
+    """
 
     start: Value
     dtype: str
     stride: Index = 1
+    roomy: bool = False
 
 
 def view_strip(k: Kernel, view: View, point: Sequence[Index], axis: int) -> Strip:
@@ -46,6 +50,8 @@ class Chunk:
         address = self.address(strip)
         if address.dtype != "ptr":
             return address
+        if strip.roomy:
+            return self.k.load(address, strip.dtype, self.lanes)
         if self.short is None or address.lanes > 1:
             return self.k.load(address, strip.dtype, self.lanes, self.mask)
         part = self.k.load(address, strip.dtype, self.short).spread(max(2, self.short))
@@ -56,23 +62,56 @@ class Chunk:
 
     def store(self, strip: Strip, value: Value) -> None:
         address, value = self.address(strip), value.spread(self.lanes)
-        if self.short is None or address.lanes > 1:
-            self.k.store(address, value, self.mask)
+        if strip.roomy or self.short is None or address.lanes > 1:
+            self.k.store(address, value, None if strip.roomy else self.mask)
         else:
             self.k.store(address, value.shuffle(range(self.short)))
 
 
+def joined(parts: Sequence[Value]) -> Value:
+    """Vectors of one width, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    first, rest = joined(parts[: (len(parts) + 1) // 2]), joined(parts[(len(parts) + 1) // 2 :])
+    padded = rest.shuffle([lane % rest.lanes for lane in range(first.lanes)])
+    return first.shuffle(range(first.lanes + rest.lanes), padded)
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """The columns of eight rows of eight lanes, in the three rounds of shuffles that x86 has."""
+    for distance, low in ((1, (0, 8, 1, 9)), (2, (0, 1, 8, 9))):
+        both_halves = [*low, *(lane + 4 for lane in low)]
+        rows = [
+            rows[first].shuffle([lane + shift for lane in both_halves], rows[first + distance])
+            for first in range(8)
+            if not first & distance
+            for shift in (0, 2)
+        ]
+    halves = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
+    return [rows[first].shuffle(half, rows[first + 4]) for half in halves for first in range(4)]
+
+
 def for_chunks(
-    k: Kernel, count: Index, whole: bool, body: Callable[[Chunk], None], lanes: int = CHUNK
+    k: Kernel,
+    count: Index,
+    body: Callable[[Chunk], None],
+    widths: Sequence[int] = (CHUNK,),
+    multiple: int = 1,
 ) -> None:
-    full = count if whole else count - count % lanes
-    if not (isinstance(full, int) and full == 0):
-        with k.loop(0, full, lanes) as first:
-            body(Chunk(k, first, lanes))
-    if not (whole or (isinstance(count, int) and count == full)):
-        with k.when(k.value(count - full) > 0):
-            body(Chunk(k, full, lanes, count - full))
+    """Cover `count` elements, a known `multiple`, with chunks of each of `widths` and a tail."""
+    done: Index = 0
+    for lanes in widths:
+        is_whole = (count if isinstance(count, int) else multiple) % lanes == 0
+        stop = count if is_whole else count - count % lanes
+        if not (isinstance(stop, int) and stop == done):
+            with k.loop(done, stop, lanes) as first:
+                body(Chunk(k, first, lanes))
+        if is_whole:
+            return
+        done = stop
+    with k.when(k.value(count - done) > 0):
+        body(Chunk(k, done, widths[-1], count - done))
 
 
 def copy_row(k: Kernel, source: Strip, target: Strip, count: Index) -> None:
-    for_chunks(k, count, False, lambda chunk: chunk.store(target, chunk.load(source)))
+    for_chunks(k, count, lambda chunk: chunk.store(target, chunk.load(source)))

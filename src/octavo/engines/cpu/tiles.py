@@ -10,7 +10,7 @@ only, and are guided by *notes* on their rows: see `short_sums.py` and `paired.p
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -28,7 +28,7 @@ BLOCK = 32
 PAIRED_STEPS = ((0, 1), (2, 3), (4, 5))  # With two plain steps, they keep all four pipes busy.
 
 Kind: TypeAlias = Literal["bytes", "short_sums", "paired", "words", "floats", "floats_by_bytes"]
-_Cell: TypeAlias = tuple[int, int]  # A row, and a vector of columns.
+_Sums: TypeAlias = list[list[Variable]]  # By row, and by vector of columns.
 
 
 class Matrix(NamedTuple):
@@ -187,137 +187,126 @@ def tile_ir(tile: Tile) -> str:
             writer = _TileWriter(k, tile, call, rows)
             with k.loop(0, call.panels) as panel:
                 special = {"short_sums": writer.short_sums, "paired": writer.paired_sums}
-                special.get(tile.kind, writer.long_sums)(call.weights.row(panel), panel)
+                special.get(tile.kind, writer.long_sums)(
+                    call.weights.row(panel), call.sums.start + panel * (4 * tile.columns)
+                )
     return k.ir()
 
 
 class _TileWriter:
     def __init__(self, k: Builder, tile: Tile, call: _Arguments, rows: int) -> None:
         self.k, self.tile, self.call, self.lanes = k, tile, call, tile.isa.lanes
-        self.cells = [(row, vector) for row in range(rows) for vector in range(tile.vectors)]
         self.rows = [call.left.row(row) for row in range(rows)]
-        self.ahead = k.variable(call.ahead.start)
+        self.ahead, self.blocks_end = k.variable(call.ahead.start), call.depth & -BLOCK
+        others = {
+            "words": tile.isa.words,
+            "floats": dots.floats,
+            "floats_by_bytes": dots.floats_by_bytes,
+        }
+        self.long_step = others.get(tile.kind, tile.isa.bytes)
         if tile.kind == "short_sums":  # What the first run adds to, laid out as the sums are.
             with k.at_entry():
                 self.zeros = k.emit(f"alloca i8, i64 {rows * tile.pitch}, align {LINE}", "ptr")
-            for cell in self.cells:
-                k.store(self.zeros + self.cell_offset(cell), k.value(0, "int32", self.lanes))
+            self.store(self.zeros, self.variables([k.value(0, "int32", self.lanes)] * tile.vectors))
 
-    def long_sums(self, weights: Value, panel: Value) -> None:
+    def long_sums(self, weights: Value, target: Value) -> None:
         """The sums stay in registers, 32 bits wide."""
-        starts = self.seeds(weights, 0)
-        sums = {cell: self.k.variable(starts[cell[1]]) for cell in self.cells}
-        with self.k.loop(0, self.call.depth & -BLOCK, BLOCK) as offset:
-            self.block(weights, offset, functools.partial(self.add_long, sums))
-        self.finish(weights, panel, sums)
+        sums = self.variables(self.seeds(weights, 0))
+        with self.k.loop(0, self.blocks_end, BLOCK) as offset:
+            self.block(self.long_step, sums, weights, offset)
+        self.finish(sums, weights, target)
 
-    def paired_sums(self, weights: Value, panel: Value) -> None:
+    def paired_sums(self, weights: Value, target: Value) -> None:
         """The notes hold each row's own term, and the second row of seeds each column's."""
         k, starts = self.k, self.seeds(weights, 1)
         own = [k.load(self.call.notes + 4 * row, "int32") for row in range(len(self.rows))]
-        sums = {cell: k.variable(starts[cell[1]] - own[cell[0]]) for cell in self.cells}
-        add = functools.partial(self.add_long, sums)
+        sums = [[k.variable(start - term) for start in starts] for term in own]
         plain = range(2 * len(PAIRED_STEPS), BLOCK // 4)
-        with k.loop(0, self.call.depth & -BLOCK, BLOCK) as offset:
+        with k.loop(0, self.blocks_end, BLOCK) as offset:
             self.prefetch()
             for pair, between in itertools.zip_longest(PAIRED_STEPS, plain):
                 first, second = (self.weights_at(weights, offset, index) for index in pair)
                 first = [w ^ 0x80808080 for w in first]  # Takes the 128 out of the signed sum.
-                for row in range(len(self.rows)):
+                for row, totals in zip(self.rows, sums, strict=True):
                     a0, a1 = (self.activations_at(row, offset, index) for index in pair)
-                    for vector, (w0, w1) in enumerate(zip(first, second, strict=True)):
-                        add((row, vector), dots.byte_sums(a0, w1), dots.byte_sums(a1, w0))
+                    for total, w0, w1 in zip(totals, first, second, strict=True):
+                        factors = dots.byte_sums(a0, w1), dots.byte_sums(a1, w0)
+                        total.set(self.long_step(total.get(), *factors))
                 if between is not None:
-                    self.step(weights, offset, between, add)
-        self.finish(weights, panel, sums)
+                    self.step(self.long_step, sums, weights, offset, between)
+        self.finish(sums, weights, target)
 
-    def short_sums(self, weights: Value, panel: Value) -> None:
+    def short_sums(self, weights: Value, target: Value) -> None:
         """The 16-bit sums of a run of blocks stay in registers, and the 32-bit sums in memory.
 
         The notes list where each run ends. The second row of seeds is for the steps after the
         last block, and the others are running totals of the blocks' 16-bit seeds.
         """
-        k, target = self.k, self.panel_sums(panel)
-        done, note, source = k.variable(0), k.variable(self.call.notes), k.variable(self.zeros)
-        with k.repeat_until(lambda: done.get() >= self.call.depth & -BLOCK):
-            start, stop = done.get(), k.load(note.get(), "int32").to("int64")
-            shorts: dict[_Cell, Variable] = {}
-            if self.tile.seeded:
-                before, after = (self.seeds(weights, 2, x, "int16") for x in (start, stop))
-                seeds = [b - a for a, b in zip(before, after, strict=True)]
-                shorts = {cell: k.variable(seeds[cell[1]]) for cell in self.cells}
-
-            def add(cell: _Cell, a: Value, w: Value) -> None:
-                pairs = dots.avx2_pair_sums(a, w)
-                if cell in shorts:
-                    shorts[cell].set(dots.avx2_add(shorts[cell].get(), pairs))
-                else:
-                    shorts[cell] = k.variable(pairs)
-
-            self.block(weights, start, add)
-            with k.loop(start + BLOCK, stop, BLOCK) as offset:
-                self.block(weights, offset, add)
-            for cell in self.cells:
-                so_far = k.load(source.get() + self.cell_offset(cell), "int32", self.lanes)
-                wide = dots.avx2_widen(shorts[cell].get()) + so_far
-                k.store(target + self.cell_offset(cell), wide)
-            done.set(stop)
+        k = self.k
+        offset, note, source = k.variable(0), k.variable(self.call.notes), k.variable(self.zeros)
+        with k.repeat_until(lambda: offset.get() >= self.blocks_end):
+            start, stop = offset.get(), k.load(note.get(), "int32").to("int64")
+            vectors = self.weights_at(weights, start, 0)
+            lefts = (self.activations_at(row, start, 0) for row in self.rows)
+            shorts = [[k.variable(dots.avx2_pair_sums(a, w)) for w in vectors] for a in lefts]
+            self.block(dots.avx2_shorts, shorts, weights, start, first=1)
+            with k.loop(start + BLOCK, stop, BLOCK) as later:
+                self.block(dots.avx2_shorts, shorts, weights, later)
+            before, after = (self.seeds(weights, 2, x) for x in (start, stop))
+            seeds = [b.bits_as("int16") - a.bits_as("int16") for a, b in zip(before, after, strict=True)]
+            for row, parts in enumerate(shorts):
+                for vector, (part, seed) in enumerate(zip(parts, seeds, strict=True)):
+                    wide = dots.avx2_widen(part.get() + seed) + self.load(source.get(), row, vector)
+                    k.store(self.place(target, row, vector), wide)
+            offset.set(stop)
             note.set(note.get() + 4)
             source.set(target)
         with k.when((self.call.depth % BLOCK).differs(0)):
-            starts = self.seeds(weights, 1)
-            sums = {
-                cell: k.variable(
-                    k.load(target + self.cell_offset(cell), "int32", self.lanes) + starts[cell[1]]
-                )
-                for cell in self.cells
-            }
-            self.finish(weights, panel, sums)
+            starts = list(enumerate(self.seeds(weights, 1)))
+            sums = [
+                [k.variable(self.load(target, row, vector) + seed) for vector, seed in starts]
+                for row in range(len(self.rows))
+            ]
+            self.finish(sums, weights, target)
 
-    def seeds(self, weights: Value, row: int, offset: Index = 0, as_: str = "int32") -> list[Value]:
+    def variables(self, starts: list[Value]) -> _Sums:
+        return [[self.k.variable(start) for start in starts] for _ in self.rows]
+
+    def seeds(self, weights: Value, row: int, offset: Index = 0) -> list[Value]:
         """Row `row` of the panel's seeds, and one further for each block before `offset`."""
         if not self.tile.seeded:
             dtype = "float32" if self.tile.kind.startswith("floats") else "int32"
             return [self.k.value(0, dtype, self.lanes)] * self.tile.vectors
         columns = self.tile.columns
         start = weights + (self.call.depth + 4 * row) * columns + offset * (4 * columns // BLOCK)
-        return [seeds.bits_as(as_) for seeds in self.vectors(start, "int32")]
+        return self.vectors(start, "int32")
 
-    def add_long(self, sums: dict[_Cell, Variable], cell: _Cell, a: Value, w: Value) -> None:
-        isa = self.tile.isa
-        others = {
-            "words": isa.words,
-            "floats": dots.floats,
-            "floats_by_bytes": dots.floats_by_bytes,
-        }
-        sums[cell].set(others.get(self.tile.kind, isa.bytes)(sums[cell].get(), a, w))
-
-    def finish(self, weights: Value, panel: Value, sums: dict[_Cell, Variable]) -> None:
+    def finish(self, sums: _Sums, weights: Value, target: Value) -> None:
         """Add the steps after the last whole block, and store the sums."""
-        with self.k.loop(self.call.depth & -BLOCK, self.call.depth, 4) as offset:
-            self.step(weights, offset, 0, functools.partial(self.add_long, sums))
-        for cell in self.cells:
-            self.k.store(self.panel_sums(panel) + self.cell_offset(cell), sums[cell].get())
+        with self.k.loop(self.blocks_end, self.call.depth, 4) as offset:
+            self.step(self.long_step, sums, weights, offset, 0)
+        self.store(target, sums)
 
     def prefetch(self) -> None:
         for line in range(self.tile.prefetched_lines):
             self.k.prefetch(self.ahead.get() + line * LINE)
         self.ahead.set(self.ahead.get() + self.call.ahead.advance)
 
-    def block(self, weights: Value, offset: Value, add: Callable[..., None]) -> None:
+    def block(
+        self, step: dots.Step, sums: _Sums, weights: Value, offset: Value, first: int = 0
+    ) -> None:
         self.prefetch()
-        for index in range(BLOCK // 4):
-            self.step(weights, offset, index, add)
+        for index in range(first, BLOCK // 4):
+            self.step(step, sums, weights, offset, index)
 
-    def step(self, weights: Value, offset: Value, index: int, add: Callable[..., None]) -> None:
+    def step(self, step: dots.Step, sums: _Sums, weights: Value, offset: Value, index: int) -> None:
         vectors = self.weights_at(weights, offset, index)
-        for row in range(len(self.rows)):
+        for row, totals in zip(self.rows, sums, strict=True):
             a = self.activations_at(row, offset, index)
-            for vector, w in enumerate(vectors):
-                add((row, vector), a, w)
+            dots.add_to_each(step, totals, [a] * len(vectors), vectors)
 
-    def activations_at(self, row: int, offset: Value, index: int) -> Value:
-        return self.k.load(self.rows[row] + offset + 4 * index, "int32").spread(self.lanes)
+    def activations_at(self, row: Value, offset: Value, index: int) -> Value:
+        return self.k.load(row + offset + 4 * index, "int32").spread(self.lanes)
 
     def weights_at(self, weights: Value, offset: Value, index: int) -> list[Value]:
         width = self.tile.columns * self.tile.lane_bytes
@@ -328,8 +317,13 @@ class _TileWriter:
         size = self.lanes * np.dtype(dtype).itemsize
         return [self.k.load(start + v * size, dtype, self.lanes) for v in range(self.tile.vectors)]
 
-    def panel_sums(self, panel: Value) -> Value:
-        return self.call.sums.start + panel * (4 * self.tile.columns)
+    def place(self, start: Value, row: int, vector: int) -> Value:
+        return start + (row * (self.tile.pitch or self.call.sums.stride) + 4 * vector * self.lanes)
 
-    def cell_offset(self, cell: _Cell) -> Index:
-        return cell[0] * (self.tile.pitch or self.call.sums.stride) + 4 * cell[1] * self.lanes
+    def load(self, start: Value, row: int, vector: int) -> Value:
+        return self.k.load(self.place(start, row, vector), "int32", self.lanes)
+
+    def store(self, start: Value, sums: _Sums) -> None:
+        for row, totals in enumerate(sums):
+            for vector, total in enumerate(totals):
+                self.k.store(self.place(start, row, vector), total.get())

@@ -1,5 +1,6 @@
 """Walking a sliding window, and finishing a row of sums: shared by all Product and Pool kernels."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -8,8 +9,8 @@ import numpy as np
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel
 from octavo.engines.cpu.rows import Row, emit_row, strips
-from octavo.engines.cpu.strips import CHUNK, Strip, view_strip
-from octavo.program.dims import Dim
+from octavo.engines.cpu.strips import Strip, view_strip
+from octavo.program.dims import Dim, fixed
 from octavo.program.steps import Pool, Product, expressions
 from octavo.program.views import ITEM_SIZES
 
@@ -86,18 +87,18 @@ def filler(k: Kernel, dtype: str, value: float, count: int) -> Value:
 
 
 def finish_row(
-    k: Kernel, step: Product | Pool, row: Index, column: Index, width: Index, sums: Value
+    k: Kernel, step: Product | Pool, row: Index, column: Index, width: Index, sums: Value, slab: int = 1
 ) -> None:
     """Run the epilogue on the sums for `width` columns of one output row.
 
-    A width that is not a constant is that of a slab. All slabs but the last are whole chunks.
+    A width that is not a constant is `slab`, or what slabs leave over.
     """
     view, value = step.store.view, step.store.value
     sources = strips(k, [value], [row, column], 1)
     sources |= {node: Strip(sums, node.dtype) for node in expressions(step) if node.op == "total"}
     groups = step.groups if isinstance(step, Product) else 1
-    whole = not isinstance(width, int) and view.shape[1] // groups % CHUNK == 0
-    emit_row(k, [value], 1, Row(width, sources, [view_strip(k, view, [row, column], 1)], whole))
+    multiple = math.gcd(fixed(view.shape[1]) // groups, slab)
+    emit_row(k, [value], 1, Row(width, sources, [view_strip(k, view, [row, column], 1)], multiple))
 
 
 def slab_columns(k: Kernel, columns: int, slab: int, first: Value) -> Index:

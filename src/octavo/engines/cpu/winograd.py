@@ -149,7 +149,7 @@ class _Winograd:
                 for i, value in enumerate(_input_transform(line)):
                     k.store(start + (6 * y + i) * self.spectrum, value)
 
-        for_chunks(k, self.channels, False, transform)
+        for_chunks(k, self.channels, transform)
 
     def multiply(self, slab_index: Value, count: Value) -> None:
         k, tile, size = self.k, self.tile, self.slab * self.depth
@@ -197,5 +197,5 @@ class _Winograd:
         ):
             row = (image * height + 4 * top + y) * width + 4 * left + x
             finish_row(
-                k, self.step, row, column, count, self.pixels + (4 * y + x) * (4 * self.slab)
+                k, self.step, row, column, count, self.pixels + (4 * y + x) * (4 * self.slab), self.slab
             )
