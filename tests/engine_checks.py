@@ -17,6 +17,7 @@ WIDE_TILES = replace(
     name="wide",
     cpu="",
     features=(),
+    sparse_density=0,
     bytes=dots.portable_bytes,
     words=dots.portable_words,
 )

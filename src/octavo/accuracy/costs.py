@@ -18,14 +18,15 @@ class Rung(NamedTuple):
 
 BOUNDED, INT8, INT16 = Rung("int8", bounded=True), Rung("int8"), Rung("int16")
 WEIGHT_ONLY, FLOAT = Rung("weight-int8"), Rung("float")
-LADDER = BOUNDED, INT8, INT16, WEIGHT_ONLY, FLOAT
+INT7 = Rung("int7", bounded=True)
+LADDER = INT7, BOUNDED, INT8, INT16, WEIGHT_ONLY, FLOAT
 
-_DENSE = dict(zip(LADDER, (1.0, 1.6, 2.0, 3.9, 4.0), strict=True))
+_DENSE = dict(zip(LADDER, (0.7, 1.0, 1.6, 2.0, 3.9, 4.0), strict=True))
 _SHALLOW = _DENSE | {BOUNDED: 1.5}
 _WINOGRAD = _DENSE | {BOUNDED: 0.6, INT8: 0.6}
-_DEPTHWISE = dict(zip(LADDER, (4.0, 4.0, 4.5, 5.9, 6.0), strict=True))
+_DEPTHWISE = dict(zip(LADDER, (4.0, 4.0, 4.0, 4.5, 5.9, 6.0), strict=True))
 _PER_OUTPUT = 24.0
-_PER_INPUT = dict(zip(LADDER, (0.0, 0.0, 8.0, 16.0, 16.0), strict=True))
+_PER_INPUT = dict(zip(LADDER, (0.0, 0.0, 0.0, 8.0, 16.0, 16.0), strict=True))
 
 NO_NORM_BOUND = 1024
 """Above the norm of any group of int8 weights, so that only the pair bound is left."""

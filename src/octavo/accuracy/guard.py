@@ -1,7 +1,8 @@
 """The guard: measure the outputs, and raise the layers that hurt most until they are good enough.
 
 The survey foresees what each raise would gain, and `costs.py` what it would cost. The best bargain
-is taken first. Only a measurement on samples set aside from fitting ends the search.
+is taken first. Only a measurement on samples set aside from fitting ends the search. Accuracy that
+is then to spare is spent on int7.
 """
 
 import math
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from torch.fx import GraphModule
 
 from octavo.accuracy import policy
-from octavo.accuracy.costs import FLOAT, INT8, Rung
+from octavo.accuracy.costs import FLOAT, INT7, INT8, Rung
 from octavo.accuracy.metrics import Difference
 from octavo.accuracy.outputs import Outputs
 from octavo.accuracy.policy import Budget
@@ -27,6 +28,8 @@ _UNLIMITED = Budget(math.inf, math.inf)
 _OVERSHOOTS_DB = (0.3, 0.5, 1, 2, 4, 8, 16, 32, math.inf)
 _LARGEST_STEP_DB = 20.0
 _WORTH_KEEPING_DB = 3.0
+_LEAST_SAVING = 0.001
+_NARROWING_SHARES = (1, 0.4)  # Of what is to spare, as the forecast may be too hopeful.
 
 
 class _Raise(NamedTuple):
@@ -60,6 +63,17 @@ def guard(
             break
         del reference
         reference, verdict = _judge(module, plan, outputs, min_sqnr_db)
+    safe = plan.copy()
+    for share in _NARROWING_SHARES:
+        if not plan.narrow(share * _spare_db(verdict, min_sqnr_db)):
+            break
+        del reference
+        reference, narrowed = _judge(module, plan, outputs, min_sqnr_db)
+        if narrowed.missing_db <= -policy.NARROWING_MARGIN_DB / 2:
+            return reference
+        plan.restore(safe)
+        plan.apply()
+        reference = insert_quant_dequant(module)
     if min_sqnr_db is not None and verdict.sqnr_db < min_sqnr_db:
         for group in groups(module.graph):
             if group.precision != "float" and not group.choice.fixed:
@@ -97,7 +111,7 @@ class _Plan:
         return dict(self.rungs), dict(self.reasons)
 
     def restore(self, copy: tuple[dict[Unit, Rung], dict[Unit, str]]) -> None:
-        self.rungs, self.reasons = copy
+        self.rungs, self.reasons = dict(copy[0]), dict(copy[1])
 
     def apply(self) -> None:
         for unit, rung in self.rungs.items():
@@ -115,6 +129,24 @@ class _Plan:
             if not bargains:
                 return
             self._take(max(bargains, key=lambda x: x.gain / x.time), "the raise costs little time")
+
+    def narrow(self, spare_db: float) -> bool:
+        """Move the layers that lose least for the time they save to int7. Says whether any did."""
+        offers = [
+            _Raise(unit, INT7, unit.noises[rung] - unit.noises[INT7], self._prices[unit, INT7].time)
+            for unit, rung in self.rungs.items()
+            if INT7 in unit.noises and rung == self._first[unit]
+        ]
+        offers = [each for each in offers if each.time < -_LEAST_SAVING]
+        before, most = dict(self.rungs), self.noise * _noise(-min(spare_db, _LARGEST_STEP_DB))
+        if spare_db > 0 and self.weights >= policy.LARGE_WEIGHTS:
+            for unit, _, gain, time in sorted(offers, key=lambda x: x.gain / x.time):
+                noise, price_db = self.noise, policy.CHEAP_DB_PER_PERCENT * 100 * -time
+                dearest = max(noise * _noise(-price_db), _noise(policy.ENOUGH_DB))
+                if noise - gain <= min(most, dearest):
+                    self.rungs[unit] = INT7
+                    self.reasons[unit] = "that is faster, and the output has accuracy to spare."
+        return self.rungs != before
 
     def reduce_noise(self, step_db: float, verdict: _Verdict, spares_speed: bool) -> bool:
         """Returns whether anything was raised.
@@ -143,7 +175,7 @@ class _Plan:
             own = self._prices[unit, present]
             for rung, noise in unit.noises.items():
                 gain = unit.noises[present] - noise
-                if gain > 0:
+                if gain > 0 and rung != INT7:
                     then = self._prices[unit, rung]
                     more_time, more_work = (a - b for a, b in zip(then, own, strict=True))
                     if time + more_time <= budget.time and work + more_work <= budget.multiply_adds:
@@ -151,7 +183,7 @@ class _Plan:
 
     def _price(self, unit: Unit, rung: Rung) -> Budget:
         first = self._first[unit]
-        leaves_int8 = first.precision == "int8" and rung.precision != "int8"
+        leaves_int8 = first.precision == "int8" and rung.precision not in ("int7", "int8")
         work = sum(layer.choice.multiply_adds for layer in unit.layers) * leaves_int8
         time = (unit.time(rung) - unit.time(first)) / self._time
         if rung == FLOAT != first:  # A larger file counts like a slower model.
@@ -195,6 +227,12 @@ def _judge(
     if excess_db > missing:
         cause = "the probabilities of the classes are to stay near the float model's"
     return reference, _Verdict(sqnr_db, max(missing, excess_db), False, cause)
+
+
+def _spare_db(verdict: _Verdict, min_sqnr_db: float | None) -> float:
+    spare = -verdict.missing_db - policy.NARROWING_MARGIN_DB
+    most = max(policy.MOST_NARROWING_DB, verdict.sqnr_db - policy.ENOUGH_DB)
+    return min(spare, most) if min_sqnr_db is None else spare
 
 
 def _still_agrees(difference: Difference) -> bool:

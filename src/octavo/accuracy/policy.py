@@ -20,6 +20,11 @@ CHEAP_DB_PER_PERCENT = 0.25
 CHEAP = Budget(time=0.06, multiply_adds=0.045)
 """Above the floor, a raise must buy that many dB for each percent of time, and fit in this."""
 
+MOST_NARROWING_DB = 3.0
+NARROWING_MARGIN_DB = 1.0
+"""Layers of a large model go down to int7 at that same price or less. Together they may cost this
+much, or all that is above enough, and must leave this much more than the guard asks for."""
+
 MOST_DIVERGENCE = 0.01
 """In nats. A language model's perplexity grows by about this share."""
 NOISE_PER_NAT = 10 ** (-FLOOR_DB / 10) / MOST_DIVERGENCE

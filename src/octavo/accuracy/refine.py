@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch.fx import GraphModule
 
+from octavo.accuracy.density import note_densities
 from octavo.accuracy.equalization import equalize
 from octavo.accuracy.guard import guard
 from octavo.accuracy.idle_bounds import drop_idle_bounds, drop_idle_norms
@@ -55,6 +56,7 @@ def _fit(module: GraphModule, survey: Survey) -> list[Unit]:
     smooth(module, survey)
     choose_ranges(survey)
     drop_idle_norms(survey)
+    note_densities(survey)
     units: list[Unit] = [*layer_units(survey)]
     noise = sum(next(iter(unit.noises.values())) for unit in units)
     for table in survey.tables:

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from octavo.accuracy.bias_correction import correct_bias
-from octavo.accuracy.costs import FLOAT, INT8, INT16, LADDER, Rung, layer_time, rung_of
+from octavo.accuracy.costs import FLOAT, INT7, INT8, INT16, LADDER, Rung, layer_time, rung_of
 from octavo.accuracy.products import Product
 from octavo.accuracy.ranges import site_noise
 from octavo.accuracy.rounding import round_weight
@@ -20,10 +20,11 @@ from octavo.graph.nodes import is_layout, source
 # Sixteen bits can spare two, so that values up to four times the calibrated ones are not clipped.
 _INT16_HEADROOM = 4.0
 _INT16_NOISE = (2 * _INT16_HEADROOM / 256) ** 2
+_INT7_MAX = 63
 
 
 class Unit(Protocol):
-    """`noises` has the noise foreseen at its present rung, then at each higher one."""
+    """`noises` has the noise foreseen at its present rung, at each higher one, and last at int7."""
 
     layers: list[Layer]
     noises: dict[Rung, float]
@@ -50,6 +51,11 @@ class LayerUnit:
         finer = sum(noise * _finer(x) for noise, x in zip(weights, products, strict=True))
         for rung in filter(self._can_reach, LADDER[LADDER.index(lowest) + 1 :]):
             self.noises[rung] = self._input_noise(rung, inputs) + finer * (rung != FLOAT)
+        if self._can_narrow():
+            coarser = sum(
+                noise * _growth(x, _INT7_MAX) for noise, x in zip(weights, products, strict=True)
+            )
+            self.noises[INT7] = self._input_noise(INT7, inputs) + coarser
 
     def time(self, rung: Rung) -> float:
         return sum(layer_time(layer, own) for layer, own in self._at(rung))
@@ -66,7 +72,9 @@ class LayerUnit:
         return noises
 
     def _at(self, rung: Rung) -> list[tuple[Layer, Rung]]:
-        """No layer goes below the rung that it started on, and a fixed one stays there."""
+        """A raise takes no layer below the rung that it started on, and a fixed one stays there."""
+        if rung == INT7:
+            return [(layer, rung) for layer in self.layers]
         return [
             (layer, own if layer.fixed else max(own, rung, key=LADDER.index))
             for layer, own in self._rungs.items()
@@ -76,11 +84,21 @@ class LayerUnit:
         movable = [(layer, own) for layer, own in self._at(rung) if not layer.fixed]
         return bool(movable) and all(layer.can_run_as(own.precision) for layer, own in movable)
 
+    def _can_narrow(self) -> bool:
+        """A weight that is stored once for several calls must keep one set of integers."""
+        return bool(self.products) and all(
+            x.layer.precision == "int8"
+            and x.layer.can_run_as("int7", bounded=True)
+            and not (x.layer.fixed or x.shared is not None)
+            for x in self.products
+        )
+
     def _set(self, rung: Rung, reason: str) -> None:
         for layer, own in self._at(rung):
             layer.choice = self._first[layer]
             if own != self._rungs[layer]:
-                layer.set_precision(own.precision, reason, input_range=self._wide_range(layer, own))
+                wide = self._wide_range(layer, own)
+                layer.set_precision(own.precision, reason, bounded=own == INT7, input_range=wide)
 
     def _wide_range(self, layer: Layer, rung: Rung) -> tuple[float, float] | None:
         static = [site.seen for site in self.sites if layer in site.layers and not site.is_dynamic]
@@ -90,7 +108,7 @@ class LayerUnit:
         return low * _INT16_HEADROOM, high * _INT16_HEADROOM
 
     def _input_noise(self, rung: Rung, at_first: float) -> float:
-        if rung != INT8:
+        if rung not in (INT7, INT8):
             return at_first * _INT16_NOISE * (rung == INT16)
         with self._trying(rung):
             return sum(map(site_noise, self.sites))
@@ -146,12 +164,16 @@ def layer_units(survey: Survey) -> list[LayerUnit]:
 def _finer(product: Product) -> float:
     """The share of a weight's noise that would be left without its bounds."""
     layer = product.layer
-    if layer.bounds is None:
-        return 1.0
+    return 1.0 if layer.bounds is None else _growth(product, None)
+
+
+def _growth(product: Product, quant_max: int | None) -> float:
+    """By what a weight's noise would be multiplied if its largest integers were `quant_max`."""
+    layer = product.layer
     params = layer.quantized_weight().params
-    finest = layer.weight.flatten(1).abs().amax(1) / params.quant_max
+    scales = layer.weight.flatten(1).abs().amax(1) / (quant_max or params.quant_max)
     before, after = (
-        float((product.sensitivity.flatten() * scales.square()).sum())
-        for scales in (torch.from_numpy(params.scale), finest)
+        float((product.sensitivity.flatten() * each.square()).sum())
+        for each in (torch.from_numpy(params.scale), scales)
     )
     return after / before if before else 1.0

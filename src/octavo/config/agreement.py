@@ -23,9 +23,15 @@ SMALLEST_DEFAULT_SCALE = 2.0**-50
 def precision_of(dtypes: DTypeConfig, weighted: bool) -> str:
     if weighted and not dtypes.weight:
         return "float"
+    if dtypes.is_dynamic and all(map(_has_seven_bits, (dtypes.input, dtypes.weight))):
+        return "int7"
     if dtypes.input:
         return f"int{dtypes.input.dtype.bits}"
     return "weight-int8" if weighted else "float"
+
+
+def _has_seven_bits(limits: DTypeWithConstraints | None) -> bool:
+    return limits is not None and -64 <= limits.quant_range[0] < limits.quant_range[1] < 64
 
 
 def input_constraints(dtypes: DTypeConfig) -> DTypeWithConstraints | None:

@@ -26,6 +26,13 @@ _STATIC = [
     for activation in (quint8, qint8, qint16)
 ]
 _DYNAMIC = [replace(each, is_dynamic=True) for each in _STATIC if each.input_dtype is not quint8]
+_SEVEN_BITS = DTypeWithConstraints(dtype=qint8, quant_min_lower_bound=-63, quant_max_upper_bound=63)
+_INT7 = DTypeConfig(
+    input_dtype=_SEVEN_BITS,
+    weight_dtype=replace(_SEVEN_BITS, zero_point_exact_match=0),
+    is_dynamic=True,
+    accumulator=_STATIC_BOUNDS,
+)
 _READS_BYTES = [DTypeConfig(input_dtype=quint8), DTypeConfig(input_dtype=qint8)]
 
 _AVERAGES = [f"{kind}avg_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)]
@@ -46,7 +53,7 @@ def _engine_backend(name: str, *, bounded: bool) -> BackendConfig:
     static, dynamic = _STATIC + _WEIGHT_ONLY, _DYNAMIC
     if bounded:
         static = [_bounded(each, _STATIC_BOUNDS) for each in static[:2]] + static
-        dynamic = [_bounded(dynamic[0], _DYNAMIC_BOUNDS), *dynamic]
+        dynamic = [_bounded(dynamic[0], _DYNAMIC_BOUNDS), *dynamic, _INT7]
     norms, relus = [(), ("batch_norm",)], [(), ("relu",), ("relu6",)]
     adds = [(), ("add",)]
     tails = [(*norm, *add, *relu) for norm in norms for add in adds for relu in relus]

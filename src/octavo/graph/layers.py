@@ -130,6 +130,8 @@ class Layer:
         observer = nodes.observer_at(self.module, self._weight_node)
         if observer is None:
             raise OctavoError(f"{nodes.describe(self.node)} is float, so it has no integers.")
+        if self.precision == "int7" and not self.fixed:  # It may have been observed for int8.
+            observer = self.choice.qconfig.weight or observer
         axis = self.channel_axis
         weight = self.weight.transpose(0, axis)
         integers, params = quantize_weight(weight, observer, self.bounds, self._scales_for_bias())
@@ -193,7 +195,7 @@ class Layer:
         bounded: bool = False,
         input_range: tuple[float, float] | None = None,
     ) -> None:
-        """Run as "int8", "int16", "weight-int8" or "float", and drop pinned integers.
+        """Run as "int7", "int8", "int16", "weight-int8" or "float", and drop pinned integers.
 
         `reason` ends a sentence such as "fc (Linear) runs in int16: ...". `input_range` is for
         a static layer raised to int16.

@@ -13,14 +13,14 @@ INF, NAN, LARGEST = math.inf, math.nan, 3.4028234663852886e38
 # Adding this leaves the nearest integer (ties to even) in the low bits, for |x| < 2^22.
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
-_LOG2_E = 1 / math.log(2)
+LOG2_E = 1 / math.log(2)
 _LN2 = (0.693359375, math.log(2) - 0.693359375)
 _PI = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
 _EXP = (0.49999994, 0.16666521, 0.04166839, 0.008368738, 0.001381457)
-_EXP2 = (1.0, 0.6931242, 0.24024099, 0.055906482, 0.009582873)
 _LOG = (-0.4999999, 0.3333395, -0.25001755, 0.19962068, -0.16570495, 0.14918002,
         -0.14307642, 0.08734912)  # fmt: skip
-_TANH = (-0.33333284, 0.13331491, -0.053743485, 0.020650541, -0.005716991)
+_TANH_ABOVE = (1.0, 0.13383974, 0.0034989885, 2.0661133e-05, 1.3419636e-08)
+_TANH_BELOW = (1.0, 0.46717295, 0.025890177, 0.00032910256, 7.804655e-07)
 _SIN = (-0.1666666, 0.008333079, -0.00019810349, 2.607102e-06)
 _ERF = (1.1283791, -0.37612626, 0.112836, -0.026854444, 0.005189534, -8.020825e-4, 7.88906e-05)
 _LOG_ERFC = (-7.336288e-4, -1.1254592, -0.6409161, -0.10064264, 0.020630874, -0.002639002,
@@ -62,7 +62,7 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
-def _power_of_two(exponent: Expr) -> Expr:
+def power_of_two(exponent: Expr) -> Expr:
     return ((exponent + 127) << 23).bits_as("float32")
 
 
@@ -73,7 +73,7 @@ def _near_expm1(x: Expr) -> Expr:
 def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
     """`(p, n)` with `exp(x) = (1 + p) * 2^n`."""
     x = clamp(x, -104.0, 89.0)
-    shifted = fma(x, _LOG2_E, ROUNDER)
+    shifted = fma(x, LOG2_E, ROUNDER)
     whole = shifted - ROUNDER
     rest = fma(whole, -_LN2[1], fma(whole, -_LN2[0], x))
     return _near_expm1(rest), shifted.bits_as("int32") - ROUNDER_BITS
@@ -81,7 +81,7 @@ def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
 
 def _from_parts(fraction: Expr, exponent: Expr) -> Expr:
     half = exponent >> 1  # Two factors reach both the denormals and infinity.
-    return (fraction + 1.0) * _power_of_two(half) * _power_of_two(exponent - half)
+    return (fraction + 1.0) * power_of_two(half) * power_of_two(exponent - half)
 
 
 def exp(x: Expr) -> Expr:
@@ -97,14 +97,6 @@ def exp2(x: Expr) -> Expr:
 
 def expm1(x: Expr) -> Expr:
     return select(abs(x) < 0.34, _exp_parts(x)[0], exp(x) - 1.0)
-
-
-def exp_weight(x: Expr) -> Expr:
-    """A quicker `exp` for softmax: x is at most 0, and weights below 2^-80 become 0."""
-    power = x * _LOG2_E
-    shifted = power + ROUNDER
-    scale = _power_of_two(shifted.bits_as("int32") - ROUNDER_BITS)
-    return select(power < -80.0, 0.0, polynomial(power - (shifted - ROUNDER), _EXP2) * scale)
 
 
 def _logarithm(x: Expr, join: Callable[[Expr, Expr], Expr]) -> Expr:
@@ -125,7 +117,7 @@ def log(x: Expr) -> Expr:
 
 def log2(x: Expr) -> Expr:
     """Exact for powers of two, whose logarithms are often rounded down or up."""
-    return _logarithm(x, lambda whole, small: fma(small, _LOG2_E, whole))
+    return _logarithm(x, lambda whole, small: fma(small, LOG2_E, whole))
 
 
 def log1p(x: Expr) -> Expr:
@@ -146,9 +138,9 @@ def _odd_series(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    decay = exp_weight(abs(x) * -2.0)
-    far = with_sign_of(x, (1.0 - decay) / (1.0 + decay))
-    return select(abs(x) < 0.625, _odd_series(x, _TANH), far)
+    x = clamp(x, -9.5, 9.5)
+    square = x * x
+    return clamp(x * polynomial(square, _TANH_ABOVE) / polynomial(square, _TANH_BELOW), -1.0, 1.0)
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -228,16 +220,3 @@ def softmax(x: Expr) -> Expr:
 def log_softmax(x: Expr) -> Expr:
     shifted = x - row_peak(x)
     return shifted - log(row_sum(exp(shifted)))
-
-
-def attention_weights(dots: Expr, scale: float, mask: Expr | None) -> tuple[Expr, Expr]:
-    """Softmax weights before normalizing, and the row's factor, which is 0 if all is masked."""
-    if mask is None:
-        scores = dots * scale
-    elif mask.dtype == "bool":
-        scores = select(mask, dots * scale, -INF)
-    else:
-        scores = fma(dots, scale, mask)
-    weights = exp_weight(scores - maximum(row_peak(scores), -LARGEST))
-    weight = row_sum(weights)
-    return weights, select(weight.equals(0.0), 0.0, 1.0 / weight)

@@ -34,6 +34,15 @@ def require_number(x: Expr, source: str) -> Expr:
     return apply("check_number", x.equals(x), x, source=source)
 
 
+def row_magnitude(x: Expr) -> Expr:
+    """As integers, magnitudes keep their order and NaN is the largest of all."""
+    return row_peak(abs(x).bits_as("int32")).bits_as("float32")
+
+
+def scale_for(magnitude: Expr, quant_max: int) -> Expr:
+    return maximum(2.0**-100, magnitude) / quant_max
+
+
 def quantize_rows(
     x: Expr, quant_max: int, group_norm: float, zero_point: int, source: str
 ) -> tuple[Expr, Expr]:
@@ -41,10 +50,8 @@ def quantize_rows(
 
     With a `group_norm`, the scale grows until no accumulator group has a larger norm.
     """
-    # As integers, magnitudes keep their order and NaN is the largest of all.
-    peak = row_peak(abs(x).bits_as("int32")).bits_as("float32")
-    peak = apply("check_number", peak < INF, peak, source=source)
-    scale = maximum(peak, 2.0**-100) / quant_max
+    peak = row_magnitude(x)
+    scale = scale_for(apply("check_number", peak < INF, peak, source=source), quant_max)
     if group_norm:
         unit = x * (1.0 / scale)
         scale = scale * maximum(sqrt(apply("peak_group", unit * unit)) / group_norm, 1.0)

@@ -62,7 +62,8 @@ class Product:
     `input` is [batch, *spatial, channels] and `weight` names a constant of shape
     [N, *kernel, channels / groups]. The store is [M, N], with a row for each output position,
     and finds the sum of `(input - zero_point) * weight` in its `total`. A Linear's `live` is int32
-    [M], and counts the live rows up to and including each one.
+    [M], and counts the live rows up to and including each one. `density` is the share of inputs
+    that are expected to differ from the zero point. It only helps an engine to choose a kernel.
     """
 
     kind: ClassVar[str] = "product"
@@ -74,6 +75,7 @@ class Product:
     groups: int = 1
     zero_point: int = 0
     live: View | None = None
+    density: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Attention:
     """`softmax(scale * query @ key.T + mask) @ value`, each [*batch, length, width].
 
     The mask is [*batch, queries, keys]: floats to add, or bools that are true where a key counts.
-    `live` is bools, [*batch, queries].
+    `live` is bools, [*batch, queries]. With `integer`, the scores are products of int16 values.
     """
 
     kind: ClassVar[str] = "attention"
@@ -116,6 +118,7 @@ class Attention:
     scale: float
     output: View
     live: View | None = None
+    integer: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,12 @@ Step: TypeAlias = Loop | Product | Pool | MatMul | Attention | Recurrence | Scat
 
 def total_dtype(step: Product | Pool) -> str:
     return "float32" if step.input.dtype == "float32" else "int32"
+
+
+def may_be_integer(step: Attention) -> bool:
+    """Whether its keys are whole blocks of int16, and its scale neither flips nor loses them."""
+    depth = step.key.shape[-1]
+    return isinstance(depth, int) and depth in range(16, 1025, 16) and 2**-10 <= step.scale <= 2**10
 
 
 def padding_mask(step: Attention) -> View | None:

@@ -29,6 +29,7 @@ from octavo.program.steps import (
     Step,
     Store,
     expressions,
+    may_be_integer,
     reads,
     stores,
     total_dtype,
@@ -267,6 +268,7 @@ class _Verifier:
         self.check_window(step, len(weight))
         self.check_live(step.live, "int32", step.store.view.shape[:1])
         self.need(step.live is None or weight.ndim == 2, "a convolution has live rows")
+        self.need(0 <= step.density <= 1, "the density is no share")
         self.need((dtype, weight.dtype.name) in _PRODUCT_DTYPES, "no kernel takes these dtypes")
         self.need(step.groups > 0 and len(weight) % step.groups == 0, "the groups are uneven")
         fits = weight.shape[-1] * step.groups == step.input.shape[-1]
@@ -311,6 +313,7 @@ class _Verifier:
         self.need(step.query.has_dense_rows(), "the queries are not dense")
         self.check_live(step.live, "bool", (*batch, queries))
         self.need(math.isfinite(step.scale), "the scale is not finite")
+        self.need(not step.integer or may_be_integer(step), "its scores cannot be integers")
         if (mask := step.mask) is not None:
             self.need(mask.dtype in ("bool", "float32"), "the mask is neither bool nor float")
             self.need(mask.shape == (*batch, queries, keys), "the mask has another shape")

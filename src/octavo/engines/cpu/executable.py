@@ -12,9 +12,9 @@ import numpy as np
 
 from octavo.engines.budget import Budget
 from octavo.engines.cpu.arena import Shelf, return_free_memory
-from octavo.engines.cpu.channelwise import depthwise_kernel, is_depthwise, pool_kernel
+from octavo.engines.cpu.attention import attention_kernel
+from octavo.engines.cpu.channelwise import pool_kernel
 from octavo.engines.cpu.compiler import Function, link
-from octavo.engines.cpu.gemm import gemm_kernel
 from octavo.engines.cpu.isa import Isa
 from octavo.engines.cpu.kernel import (
     FAULT_BUFFER,
@@ -30,12 +30,12 @@ from octavo.engines.cpu.kernel import (
     round_up,
 )
 from octavo.engines.cpu.loops import loop_kernel
-from octavo.engines.cpu.matmuls import attention_kernel, matmul_kernel
+from octavo.engines.cpu.matmuls import matmul_kernel
+from octavo.engines.cpu.products import product_kernel
 from octavo.engines.cpu.recurrence import recurrence_kernel
 from octavo.engines.cpu.runtime import Entry
 from octavo.engines.cpu.scatter import scatter_kernel
 from octavo.engines.cpu.twins import pattern
-from octavo.engines.cpu.winograd import suits_winograd, winograd_kernel
 from octavo.engines.slots import assign_slots
 from octavo.program.dims import Dim, Sizes, evaluate
 from octavo.program.program import Program, input_buffer
@@ -62,9 +62,7 @@ def generate(step: Step, shop: Workshop, index: int) -> Kernel:
             return scatter_kernel(step, shop, index)
         case Recurrence():
             return recurrence_kernel(step, shop, index)
-    if is_depthwise(step):
-        return depthwise_kernel(step, shop, index)
-    return (winograd_kernel if suits_winograd(step, shop) else gemm_kernel)(step, shop, index)
+    return product_kernel(step, shop, index)
 
 
 class KernelFacts(NamedTuple):

@@ -9,8 +9,6 @@ import functools
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from octavo.engines.cpu.bands import FEWEST_ROWS, Band, LiveBand, most_rows
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
@@ -42,7 +40,9 @@ class _Gemm:
         k.note = weights.note
         self.panel_bytes, self.slab = weights.panels[0].nbytes, _slab_width(weights)
         self.slabs = -(-weights.columns // self.slab)
-        k.schedule = functools.partial(_schedule, step, weights.depth, self.slabs)
+        k.schedule = functools.partial(
+            schedule_bands, step, weights.depth, most_rows(weights.depth), self.slabs
+        )
         self.sums = Matrix(k.scratch(ROWS * _PITCH), _PITCH)
         # For each tile, whether it may take the shortcut, and then its notes.
         stride = 4 + weights.shortcut.note_bytes if weights.shortcut else 0
@@ -102,11 +102,11 @@ def _slab_width(weights: PackedWeights) -> int:
     return min(max(unit, wanted // unit * unit), round_up(weights.columns, panel))
 
 
-def _schedule(
-    step: Product, depth: int, slabs: int, size: Callable[[Dim], int], threads: int
+def schedule_bands(
+    step: Product, depth: int, most: int, slabs: int, size: Callable[[Dim], int], threads: int
 ) -> Split:
     total, columns = map(size, step.store.view.shape)
-    bands, tasks_per_band = -(-total // most_rows(depth)), step.groups * slabs
+    bands, tasks_per_band = -(-total // most), step.groups * slabs
     shared = threads > 1 and total * columns * depth >= _SMALLEST_SHARED_WORK
     if shared and total >= threads * (FEWEST_ROWS if tasks_per_band >= threads else ROWS):
         bands = round_up(bands, threads)

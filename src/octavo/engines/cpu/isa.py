@@ -2,7 +2,7 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -19,7 +19,8 @@ class Isa:
     `cpu` is LLVM's name for the target, or "" for the host. `short_sums` marks AVX2, whose byte
     kernels are exact only within the bounds of `short_sums.py`. `paired` marks CPUs that have
     pipes to spare for `paired.py`. `bytes` takes each activation as `byte_offset` lower than it
-    is. Winograd pays for up to `winograd_weights` pairs of channels.
+    is. Winograd pays for up to `winograd_weights` pairs of channels, and `sparse.py` up to
+    `sparse_density`.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Isa:
     paired: bool = False
     byte_offset: int = 0
     winograd_weights: int = 128 * 128
+    sparse_density: float = 0
 
     @property
     def is_avx2(self) -> bool:
@@ -42,30 +44,24 @@ class Isa:
 
 _V3 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-_AVX2 = dots.avx2_bytes, dots.avx2_words
 _VNNI = dots.vnni_bytes, dots.vnni_words
-_NEON = dots.sdot_bytes, dots.neon_words
+
+_PORTABLE = Isa("portable", "", (), 8, 1, dots.portable_bytes, dots.portable_words)
+_AVX2 = Isa("avx2", "x86-64-v3", _V3, 8, 2, dots.avx2_bytes, dots.avx2_words)
+_AVX512 = Isa("avx512vnni", "x86-64-v4", (*_V4, "avx512vnni"), 16, 4, *_VNNI, sparse_density=0.2)
+_SDOT = Isa("sdot", "generic", ("neon", "dotprod"), 4, 4, dots.sdot_bytes, dots.neon_words)
 
 # From slowest to fastest.
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("portable", "", (), 8, 1, dots.portable_bytes, dots.portable_words),
-        Isa("avx2", "x86-64-v3", _V3, 8, 2, *_AVX2, short_sums=True, winograd_weights=256 * 256),
-        Isa("avxvnni", "x86-64-v3", (*_V3, "avxvnni"), 8, 2, *_VNNI),
-        Isa("avx512vnni", "x86-64-v4", (*_V4, "avx512vnni"), 16, 4, *_VNNI),
+        _PORTABLE,
+        replace(_AVX2, short_sums=True, winograd_weights=256 * 256, sparse_density=0.42),
+        Isa("avxvnni", "x86-64-v3", (*_V3, "avxvnni"), 8, 2, *_VNNI, sparse_density=0.3),
+        _AVX512,
         # Only AMD has SSE4a. Its cores have four vector pipes, two of which cannot multiply.
-        Isa("avx512paired", "x86-64-v4", (*_V4, "avx512vnni", "sse4a"), 16, 4, *_VNNI, paired=True),
-        Isa(
-            "sdot",
-            "generic",
-            ("neon", "dotprod"),
-            4,
-            4,
-            *_NEON,
-            byte_offset=128,
-            winograd_weights=0,
-        ),
+        replace(_AVX512, name="avx512paired", features=(*_AVX512.features, "sse4a"), paired=True),
+        replace(_SDOT, byte_offset=128, winograd_weights=0),
     )
 }
 

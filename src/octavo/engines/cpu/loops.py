@@ -48,9 +48,7 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
                 k.load(k.element(step.live, point), "bool") if step.live else k.value(True, "bool")
             )
             with k.when(flag if live else ~flag):
-                yield Row(
-                    elements, strips(k, values, point, inner), targets, multiple, slot
-                )
+                yield Row(elements, strips(k, values, point, inner), targets, multiple, slot)
 
     if step.live:
         zeros = [const(0, value.dtype) for value in values]

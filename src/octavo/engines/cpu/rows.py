@@ -18,7 +18,7 @@ from octavo.program.dims import Dim, ceil_divide
 from octavo.program.expr import CHECKS, REDUCTIONS, Expr, nodes, varying
 from octavo.program.views import ITEM_SIZES
 
-_LONGEST_WIDE = 40  # Nodes. Longer expressions have no registers to spare.
+_LONGEST_WIDE = 20  # Nodes. Longer expressions have no registers to spare.
 
 
 class Row(NamedTuple):
@@ -102,11 +102,19 @@ class _Writer:
             ]
             for level in range(last)
         ]
-        roots = [[node.args[0] for node in group] for group in reductions] + [list(self.values)]
+        roots = [[node.args[0] for node in group] for group in reductions]
+        # A value that is reduced is stored by the same pass.
+        self.stored_in = {
+            number: next((level for level in range(last) if value in roots[level]), last)
+            if number not in self.once
+            else last
+            for number, value in enumerate(self.values)
+        }
+        roots.append([self.values[x] for x, level in self.stored_in.items() if level == last])
         passes = self.plan_passes(roots)
         for level, group in enumerate(reductions):
             with self.rows.visit() as self.row:
-                for node, result in self.write_pass(passes[level], group).items():
+                for node, result in self.write_pass(level, passes[level], group).items():
                     self.keep(node, result)
             later = (node for work in passes[level + 1 :] for node, _ in work)
             steady = [
@@ -122,7 +130,7 @@ class _Writer:
         if reducing is not None:
             self.k.charge(reducing)
         with self.rows.visit() as self.row:
-            self.write_pass(passes[-1], [])
+            self.write_pass(last, passes[-1], [])
 
     def plan_passes(self, roots: list[list[Expr]]) -> list[list[tuple[Expr, bool]]]:
         """For each pass the nodes that it needs, and whether an earlier pass made them."""
@@ -157,15 +165,18 @@ class _Writer:
                 values[node] = self.compute(node, values, None)
         return values
 
-    def write_pass(self, work: list[tuple[Expr, bool]], group: list[Expr]) -> dict[Expr, Value]:
-        """Reduce `group` and give the results or, if it is empty, store the values."""
+    def write_pass(
+        self, level: int, work: list[tuple[Expr, bool]], group: list[Expr]
+    ) -> dict[Expr, Value]:
+        """Store the values that are due, reduce `group`, and give the results."""
         k = self.k
         scalars = self.scalars([node for node, _ in work if node not in self.varying])
         folds = {node: (GroupPeak if node.op == "peak_group" else Fold)(k, node) for node in group}
         carried = {
             node: k.variable(k.value(0, node.dtype)) for node, _ in work if node.op == "running_sum"
         }
-        stores = [] if group else list(enumerate(zip(self.values, self.row.targets, strict=True)))
+        pairs = enumerate(zip(self.values, self.row.targets, strict=True))
+        stores = [(number, pair) for number, pair in pairs if self.stored_in[number] == level]
 
         def body(chunk: Chunk) -> None:
             values = dict(scalars)
@@ -188,7 +199,9 @@ class _Writer:
                     chunk.store(target, values[value])
 
         # Double chunks overlap more chains of operations, and fill a register once narrowed.
-        widths = (CHUNK,) if carried or len(work) > _LONGEST_WIDE else (2 * CHUNK, CHUNK)
+        narrows = any(ITEM_SIZES[value.dtype] == 1 for _, (value, _) in stores)
+        is_wide = not carried and len(work) <= _LONGEST_WIDE * (1 + narrows)
+        widths = (2 * CHUNK, CHUNK) if is_wide else (CHUNK,)
         for_chunks(k, self.row.length, body, widths, self.row.multiple)
         for number, (value, target) in stores:
             if number in self.once:

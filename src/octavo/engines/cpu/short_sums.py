@@ -58,8 +58,9 @@ class ShortSums:
     def examine(self, k: Kernel, key: tuple, rows: Sequence[Value], notes: Value) -> Value:
         """Note where each run ends, and say whether every block fits."""
         norms = k.data((*key, "norms"), lambda: self.norms)
-        note, spent, dearest = k.variable(notes), k.variable(0), k.variable(0)
-        with k.loop(0, self.blocks) as block:
+        note, spent, done = k.variable(notes), k.variable(0), k.variable(0)
+        with k.repeat_until(lambda: done.get().equals(self.blocks) | (spent.get() > _INT16_MAX)):
+            block = done.get()
             peak = self._square_norms(k, rows[0] + block * BLOCK)
             for row in rows[1:]:
                 peak = k.maximum(self._square_norms(k, row + block * BLOCK), peak)
@@ -69,9 +70,9 @@ class ShortSums:
             is_full = (spent.get() + cost > _INT16_MAX) & (block > 0)
             note.set(note.get() + 4 * is_full.to("int64"))
             spent.set(k.select(is_full, cost, spent.get() + cost))
-            dearest.set(k.maximum(cost, dearest.get()))
+            done.set(block + 1)
             k.store(note.get(), ((block + 1) * BLOCK).to("int32"))
-        return dearest.get() <= _INT16_MAX
+        return spent.get() <= _INT16_MAX
 
     def _square_norms(self, k: Kernel, start: Value) -> Value:
         """Those of a block's two groups, in the first two of four lanes."""

@@ -52,13 +52,14 @@ class Chunk:
             return address
         if strip.roomy:
             return self.k.load(address, strip.dtype, self.lanes)
+        return self.load_at(address, strip.dtype)
+
+    def load_at(self, address: Value, dtype: str) -> Value:
         if self.short is None or address.lanes > 1:
-            return self.k.load(address, strip.dtype, self.lanes, self.mask)
-        part = self.k.load(address, strip.dtype, self.short).spread(max(2, self.short))
+            return self.k.load(address, dtype, self.lanes, self.mask)
+        part = self.k.load(address, dtype, self.short).spread(max(2, self.short))
         padding = [part.lanes] * (self.lanes - self.short)
-        return part.shuffle(
-            [*range(self.short), *padding], self.k.value(0, strip.dtype, part.lanes)
-        )
+        return part.shuffle([*range(self.short), *padding], self.k.value(0, dtype, part.lanes))
 
     def store(self, strip: Strip, value: Value) -> None:
         address, value = self.address(strip), value.spread(self.lanes)
@@ -66,15 +67,6 @@ class Chunk:
             self.k.store(address, value, None if strip.roomy else self.mask)
         else:
             self.k.store(address, value.shuffle(range(self.short)))
-
-
-def joined(parts: Sequence[Value]) -> Value:
-    """Vectors of one width, end to end."""
-    if len(parts) == 1:
-        return parts[0]
-    first, rest = joined(parts[: (len(parts) + 1) // 2]), joined(parts[(len(parts) + 1) // 2 :])
-    padded = rest.shuffle([lane % rest.lanes for lane in range(first.lanes)])
-    return first.shuffle(range(first.lanes + rest.lanes), padded)
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:

@@ -253,7 +253,9 @@ class _TileWriter:
             with k.loop(start + BLOCK, stop, BLOCK) as later:
                 self.block(dots.avx2_shorts, shorts, weights, later)
             before, after = (self.seeds(weights, 2, x) for x in (start, stop))
-            seeds = [b.bits_as("int16") - a.bits_as("int16") for a, b in zip(before, after, strict=True)]
+            seeds = [
+                b.bits_as("int16") - a.bits_as("int16") for a, b in zip(before, after, strict=True)
+            ]
             for row, parts in enumerate(shorts):
                 for vector, (part, seed) in enumerate(zip(parts, seeds, strict=True)):
                     wide = dots.avx2_widen(part.get() + seed) + self.load(source.get(), row, vector)

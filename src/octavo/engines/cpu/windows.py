@@ -20,13 +20,13 @@ class Position:
 
     def __init__(self, k: Kernel, step: Product | Pool, point: Sequence[Value]) -> None:
         self.k, self.view, self.window = k, step.input, step.window
-        self.index, self.image = point[0], k.element(step.input, point[:1])
+        self.point, self.image = point, k.element(step.input, point[:1])
         slides = zip(point[1:], k.sizes(step.window.stride), step.window.padding, strict=True)
         self.corner = [place * stride - padding for place, stride, padding in slides]
 
     def corner_address(self) -> Value:
         """Where the first tap would be, if the input went on past its edges."""
-        return self.k.element(self.view, [self.index, *self.corner])
+        return self.k.element(self.view, [self.point[0], *self.corner])
 
     def is_inside(self) -> Value:
         """Whether every tap reads the input."""
@@ -87,7 +87,13 @@ def filler(k: Kernel, dtype: str, value: float, count: int) -> Value:
 
 
 def finish_row(
-    k: Kernel, step: Product | Pool, row: Index, column: Index, width: Index, sums: Value, slab: int = 1
+    k: Kernel,
+    step: Product | Pool,
+    row: Index,
+    column: Index,
+    width: Index,
+    sums: Value,
+    slab: int = 1,
 ) -> None:
     """Run the epilogue on the sums for `width` columns of one output row.
 

@@ -8,6 +8,7 @@ the inverse of 9 and shifting by 6 recovers any sum below 2^25.
 Tasks are bands of patches by slabs of columns, as in `gemm.py`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -33,7 +34,15 @@ _FEWEST_CHANNELS = 32
 _BAND_BYTES = 232 << 10
 
 
-def suits_winograd(step: Product, shop: Workshop) -> bool:
+def winograd_time(step: Product, shop: Workshop) -> float:
+    """As a share of the direct kernel's."""
+    if not _is_suited(step, shop):
+        return math.inf
+    weight = shop.constants[step.weight]
+    return 0.5 + 0.3 * len(weight) * weight.shape[-1] / shop.isa.winograd_weights
+
+
+def _is_suited(step: Product, shop: Workshop) -> bool:
     window, weight = step.window, shop.constants[step.weight]
     plain = window.stride == window.dilation == window.spread == (1, 1) and step.groups == 1
     if not (plain and window.kernel == (3, 3) and step.input.dtype == "uint8"):
@@ -197,5 +206,11 @@ class _Winograd:
         ):
             row = (image * height + 4 * top + y) * width + 4 * left + x
             finish_row(
-                k, self.step, row, column, count, self.pixels + (4 * y + x) * (4 * self.slab), self.slab
+                k,
+                self.step,
+                row,
+                column,
+                count,
+                self.pixels + (4 * y + x) * (4 * self.slab),
+                self.slab,
             )

@@ -10,9 +10,9 @@ from octavo.engines.engine import Engine
 from octavo.engines.faults import failed_check
 from octavo.engines.reference.primitives import PRIMITIVES, cast, float_product, lowest, maximum
 from octavo.program import expr
+from octavo.program.attention import as_words, float_weights, integer_weights
 from octavo.program.dims import Shape, Sizes, evaluate
 from octavo.program.expr import CHECKS, ROW_OPS, Expr
-from octavo.program.functions import attention_weights
 from octavo.program.program import Program, input_buffer
 from octavo.program.steps import (
     Attention,
@@ -177,11 +177,24 @@ class _Run:
         self.array(step.output)[...] = float_product(self.array(step.left), self.array(step.right))
 
     def attention(self, step: Attention) -> None:
-        dots = float_product(self.array(step.query), self.array(step.key).swapaxes(-1, -2))
         mask = None if step.mask is None else expr.load(step.mask)
-        roots = attention_weights(expr.total("float32"), step.scale, mask)
-        weights, factor = self.evaluate(list(roots), dots.shape, [dots])
+        first, second = expr.total("float32"), expr.total("float32", 1)
+        if step.integer:
+            (query, query_scale), (key, key_scale) = map(self.words, (step.query, step.key))
+            dots = (query @ key.mT).astype(np.int64).astype(np.int32).astype(np.float32)
+            totals = [dots * key_scale.mT, query_scale]
+            roots = integer_weights(first, second, step.scale, mask)
+        else:
+            totals = [float_product(self.array(step.query), self.array(step.key).mT)]
+            roots = float_weights(first, step.scale, mask)
+        weights, factor = self.evaluate(list(roots), totals[0].shape, totals)
         self.array(step.output)[...] = float_product(weights, self.array(step.value)) * factor
+
+    def words(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """The integers, as doubles whose products are exact, and each row's scale."""
+        shape = self.ints(view.shape)
+        words, scales = self.evaluate(list(as_words(expr.load(view), shape[-1])), shape)
+        return np.broadcast_to(words, shape).astype(np.float64), scales
 
     def recurrence(self, step: Recurrence) -> None:
         weight = self.constants[step.weight]

@@ -1,17 +1,24 @@
-"""Products of two activations: matmul and attention. Both run in float."""
+"""Products of two activations: matmul and attention. A matmul runs in float."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch.fx import Node
 
+from octavo.graph import ops
+from octavo.graph.nodes import aten, is_layout
 from octavo.lowering.context import Context, lowers
 from octavo.lowering.rules.pointwise import add, scaled_by
 from octavo.lowering.values import Lazy
 from octavo.program.dims import Shape
 from octavo.program.expr import load, select
 from octavo.program.functions import INF, sqrt
-from octavo.program.steps import Attention, MatMul
+from octavo.program.steps import Attention, MatMul, may_be_integer
 from octavo.program.views import View, positions
+
+_AFFINE = (aten.sub.Tensor, aten.mul.Tensor)  # What smoothing puts before a quantize.
 
 
 def _matrices(c: Context, x: Any, batch: Shape, dense_rows: bool = False) -> View:
@@ -83,8 +90,21 @@ def attention(
         # In the queries' order, the heads are joined again without a copy.
         c.temporary("float32", (*scores[:-1], value.shape[-1]), queries.axis_order()),
     )
-    c.steps.append(step)
+    c.steps.append(replace(step, integer=may_be_integer(step) and _ends_in_bytes(c.node)))
     return Lazy.of(step.output)
+
+
+def _ends_in_bytes(node: Node) -> bool:
+    """Whether all that reads it rounds it to 8 bits, which drowns the error of 16-bit scores."""
+    for reader in node.users:
+        if reader.target in ops.QUANTIZE:
+            if reader.args[-1] not in (torch.int8, torch.uint8):
+                return False
+        elif reader.target is not aten.sym_size.int:
+            is_affine = reader.target in _AFFINE and reader.args[0] is node
+            if not ((is_layout(reader) or is_affine) and _ends_in_bytes(reader)):
+                return False
+    return True
 
 
 def _repeat_heads(c: Context, x: Any, heads: Any) -> Lazy:

@@ -42,7 +42,8 @@ class _Layer:
         rows = product(self.shape[axis] for axis in others)
         store = Store(dense(result.buffer, dtype, (rows, len(weight))), total(dtype))
         name = str(c.constant(weight).buffer)
-        c.steps.append(Product(c.name, source, name, store, self.window, self.groups, zero_point))
+        step = Product(c.name, source, name, store, self.window, self.groups, zero_point)
+        c.steps.append(replace(step, density=c.node.meta.get("density", 1.0)))
         c.totals.add(result.buffer)
         return Lazy.of(result)
 

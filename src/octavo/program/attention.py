@@ -1,0 +1,75 @@
+"""Attention's scores and weights as expressions. `docs/arithmetic.md` gives the same in words.
+
+Each kind gives the softmax weights before they are normalized, and the row's factor.
+"""
+
+import math
+
+from octavo.program.accumulators import INT32_MAX
+from octavo.program.expr import Expr, Operand, apply, fma, maximum, select
+from octavo.program.functions import (
+    INF,
+    LARGEST,
+    LOG2_E,
+    ROUNDER,
+    ROUNDER_BITS,
+    clamp,
+    polynomial,
+    power_of_two,
+    row_peak,
+    row_sum,
+)
+from octavo.program.quantization import row_magnitude, scale_for
+
+_EXP2 = (1.0, 0.6931242, 0.24024099, 0.055906482, 0.009582873)
+_SHORT_EXP2 = (1.0, 0.6932829, 0.24221098, 0.05500893)
+_LOWEST_POWER = -80  # Smaller weights become 0, as their products could be slow denormals.
+
+
+def float_weights(dots: Expr, scale: float, mask: Expr | None) -> tuple[Expr, Expr]:
+    if mask is None or mask.dtype == "bool":
+        scores = _masked(dots * scale, mask)
+    else:
+        scores = fma(dots, scale, mask)
+    power = _below_peak(scores) * LOG2_E
+    shifted = power + ROUNDER
+    size = power_of_two(shifted.bits_as("int32") - ROUNDER_BITS)
+    weights = polynomial(power - (shifted - ROUNDER), _EXP2) * size
+    return _with_factor(select(power < _LOWEST_POWER, 0.0, weights))
+
+
+def as_words(row: Expr, depth: int) -> tuple[Expr, Expr]:
+    """A query or a key as the finest int16 whose products cannot overflow, and its scale."""
+    scale = scale_for(row_magnitude(row), min(32767, math.isqrt(INT32_MAX // depth)))
+    return clamp(apply("nearest", row * (1.0 / scale)), -32768, 32767).to("int16"), scale
+
+
+def integer_weights(
+    dots: Expr, query_scale: Expr, scale: float, mask: Expr | None
+) -> tuple[Expr, Expr]:
+    """`dots` are those of the words, already multiplied by each key's scale."""
+    gain: Operand
+    if mask is None or mask.dtype == "bool":
+        scores, gain = _masked(dots, mask), query_scale * (scale * LOG2_E)
+    else:
+        scores, gain = fma(dots, query_scale * scale, mask), LOG2_E
+    power = maximum(float(_LOWEST_POWER), _below_peak(scores) * gain)
+    # The exponent field counts up from the lowest power, whose weight is thus exactly 0.
+    rounder = ROUNDER - _LOWEST_POWER
+    shifted, excess = power + rounder, 2.0 ** (127 + _LOWEST_POWER)
+    fraction = polynomial(power - (shifted - rounder), [c * excess for c in _SHORT_EXP2])
+    return _with_factor(fraction * (shifted.bits_as("int32") << 23).bits_as("float32"))
+
+
+def _masked(scores: Expr, mask: Expr | None) -> Expr:
+    return scores if mask is None else select(mask, scores, -INF)
+
+
+def _below_peak(scores: Expr) -> Expr:
+    return scores - maximum(row_peak(scores), -LARGEST)
+
+
+def _with_factor(weights: Expr) -> tuple[Expr, Expr]:
+    """The factor is 0 if all is masked."""
+    weight = row_sum(weights)
+    return weights, select(weight.equals(0.0), 0.0, 1.0 / weight)
