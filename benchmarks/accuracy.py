@@ -77,7 +77,10 @@ def _quantize(
         "peak GB": f"{peak_bytes / 1e9:.2f} (the float model has {float_bytes / 1e9:.2f})",
         "int8_fraction": f"{report.int8_fraction:.3f}",
         "layers raised": str(sum("of the output's error" in x.reason for x in report.layers)),
-        "layers in int7": str(sum(x.precision == "int7" for x in report.layers)),
+        "share in int7": percent(
+            sum(x.multiply_adds for x in report.layers if x.precision == "int7")
+            / sum(x.multiply_adds for x in report.layers)
+        ),
         "left to PyTorch": " ".join(left) or "nothing",
         "SQNR dB in the report": figure(report.sqnr_db),
     }

@@ -120,7 +120,9 @@ class _Plan:
         self._applied = dict(self.rungs)
 
     def take_cheap_raises(self) -> None:
-        while (noise := self.noise) > _noise(policy.ENOUGH_DB):
+        is_large = self.weights >= policy.LARGE_WEIGHTS
+        enough = policy.ENOUGH_DB if is_large else policy.SMALL_ENOUGH_DB
+        while (noise := self.noise) > _noise(enough):
             bargains = [
                 each
                 for each in self._raises(policy.CHEAP)
@@ -142,8 +144,7 @@ class _Plan:
         if spare_db > 0 and self.weights >= policy.LARGE_WEIGHTS:
             for unit, _, gain, time in sorted(offers, key=lambda x: x.gain / x.time):
                 noise, price_db = self.noise, policy.CHEAP_DB_PER_PERCENT * 100 * -time
-                dearest = max(noise * _noise(-price_db), _noise(policy.ENOUGH_DB))
-                if noise - gain <= min(most, dearest):
+                if noise - gain <= min(most, noise * _noise(-price_db)):
                     self.rungs[unit] = INT7
                     self.reasons[unit] = "that is faster, and the output has accuracy to spare."
         return self.rungs != before
@@ -230,9 +231,11 @@ def _judge(
 
 
 def _spare_db(verdict: _Verdict, min_sqnr_db: float | None) -> float:
-    spare = -verdict.missing_db - policy.NARROWING_MARGIN_DB
-    most = max(policy.MOST_NARROWING_DB, verdict.sqnr_db - policy.ENOUGH_DB)
-    return min(spare, most) if min_sqnr_db is None else spare
+    """Calibration samples can flatter a model, so however good it looks, only so much is spent."""
+    leniency = 0.0 if min_sqnr_db is None else policy.FLOOR_DB - min_sqnr_db
+    return min(
+        -verdict.missing_db - policy.NARROWING_MARGIN_DB, policy.MOST_NARROWING_DB + leniency
+    )
 
 
 def _still_agrees(difference: Difference) -> bool:

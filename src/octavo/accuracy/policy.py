@@ -15,7 +15,7 @@ LARGE_WEIGHTS = 10**6
 MARGIN_DB, SMALL_MARGIN_DB = 0.75, 1.5
 """Added to a floor, since other samples give other figures, the more so for a small model."""
 
-ENOUGH_DB = 40.0
+ENOUGH_DB, SMALL_ENOUGH_DB = 34.0, 40.0
 CHEAP_DB_PER_PERCENT = 0.25
 CHEAP = Budget(time=0.06, multiply_adds=0.045)
 """Above the floor, a raise must buy that many dB for each percent of time, and fit in this."""
@@ -23,7 +23,7 @@ CHEAP = Budget(time=0.06, multiply_adds=0.045)
 MOST_NARROWING_DB = 3.0
 NARROWING_MARGIN_DB = 1.0
 """Layers of a large model go down to int7 at that same price or less. Together they may cost this
-much, or all that is above enough, and must leave this much more than the guard asks for."""
+much, less what the user's floor is above ours, and must leave that margin above the guard's."""
 
 MOST_DIVERGENCE = 0.01
 """In nats. A language model's perplexity grows by about this share."""

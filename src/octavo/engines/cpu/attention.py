@@ -31,7 +31,7 @@ class _FloatScores:
 
     def __init__(self, k: Kernel, step: Attention) -> None:
         self.k, self.step = k, step
-        self.keys = Panels(k, step.key.shape[-1], step.key.shape[-2])
+        self.keys = Panels(k, step.key.shape[:-3:-1])
         self.mask = None if step.mask is None else expr.load(step.mask)
         self.weights, self.factor = float_weights(TOTAL, step.scale, self.mask)
 
@@ -52,7 +52,7 @@ class _IntegerScores:
     def __init__(self, k: Kernel, step: Attention) -> None:
         self.k, self.step, self.seen = k, step, padding_mask(step)
         length, self.depth = step.key.shape[-2], fixed(step.key.shape[-1])
-        self.keys = Panels(k, self.depth // 2, length, "words")
+        self.keys = Panels(k, (self.depth // 2, length), "words")
         self.key_words, self.query_words = (
             Matrix(k.scratch(2 * self.depth * rows), 2 * self.depth) for rows in (length, ROWS)
         )
@@ -116,7 +116,7 @@ def attention_kernel(step: Attention, shop: Workshop, index: int) -> Kernel:
     k = Kernel("attention_int16" if step.integer else "attention", shop, index)
     scores = (_IntegerScores if step.integer else _FloatScores)(k, step)
     values, seen, last = (
-        Panels(k, *step.value.shape[-2:]),
+        Panels(k, step.value.shape),
         padding_mask(step),
         len(step.key.shape) - 1,
     )
@@ -124,7 +124,7 @@ def attention_kernel(step: Attention, shop: Workshop, index: int) -> Kernel:
 
     def pack(matrix: list[Value]) -> None:
         scores.pack(matrix)
-        counts = seen and view_strip(k, seen, matrix, -1)
+        counts = view_strip(k, seen, matrix, -1) if seen else None
         values.pack(k.element(step.value, matrix), step.value.strides, counts)
 
     work = values.depth * (step.key.shape[-1] + values.columns)

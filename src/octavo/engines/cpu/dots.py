@@ -5,7 +5,8 @@ activations (the same in every lane) and of weights.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from octavo.engines.cpu.builder import Value, Variable
 
@@ -57,7 +58,8 @@ def avx2_widen(shorts: Value) -> Value:
     return avx2_word_sums(shorts, shorts.k.value(1, "int16", 16))
 
 
-class TwoPart(NamedTuple):
+@dataclass(frozen=True)
+class TwoPart:
     """An AVX2 step: a multiplication, and an add of its own."""
 
     multiply: Callable[[Value, Value], Value]

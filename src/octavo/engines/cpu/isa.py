@@ -56,7 +56,7 @@ ISAS = {
     isa.name: isa
     for isa in (
         _PORTABLE,
-        replace(_AVX2, short_sums=True, winograd_weights=256 * 256, sparse_density=0.42),
+        replace(_AVX2, short_sums=True, winograd_weights=256 * 256, sparse_density=0.39),
         Isa("avxvnni", "x86-64-v3", (*_V3, "avxvnni"), 8, 2, *_VNNI, sparse_density=0.3),
         _AVX512,
         # Only AMD has SSE4a. Its cores have four vector pipes, two of which cannot multiply.

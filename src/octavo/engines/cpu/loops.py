@@ -7,12 +7,15 @@ from functools import partial
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, split_evenly
 from octavo.engines.cpu.rows import Row, Rows, emit_rows, strips
-from octavo.engines.cpu.strips import CHUNK, view_strip
+from octavo.engines.cpu.strips import CHUNK, Strip, view_strip
+from octavo.engines.cpu.tiles import Matrix
 from octavo.program.dims import Dim, ceil_divide, product, typical
 from octavo.program.expr import REDUCTIONS, ROW_OPS, const
 from octavo.program.steps import Loop, expressions, reads, writes
+from octavo.program.views import ITEM_SIZES
 
 _SEGMENT = 2048  # Rows without a reduction are cut into pieces of this length, to share them out.
+_MOST_COLOURS = 4
 _MOST_TOGETHER = 16  # Rows that go through a reduction's passes together, if they fit a segment.
 
 
@@ -21,7 +24,9 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
     by_rows = any(node.op in ROW_OPS for node in found)
     by_rows |= any(store.view.shape != step.shape for store in step.stores)
     k = Kernel("loop_reduce" if by_rows else "loop_map", shop, index)
-    *outer, (inner, length) = _merged_axes(step, by_rows or step.live is not None).items()
+    loops = _merged_axes(step, by_rows or step.live is not None)
+    colours = None if by_rows or step.live else _colour_axis(step, loops)
+    *outer, (inner, length) = (loop for loop in loops.items() if loop[0] != colours)
     cut = not by_rows and not (isinstance(length, int) and length <= _SEGMENT)
     sizes = (*(size for _, size in outer), *([ceil_divide(length, _SEGMENT)] if cut else []))
 
@@ -44,6 +49,10 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
                 point[inner] = places[-1] * _SEGMENT
                 elements = k.minimum(_SEGMENT, elements - point[inner])
             targets = [view_strip(k, store.view, point, inner) for store in step.stores]
+            if colours is not None:
+                with _interleaving(k, targets[0], elements) as (point[colours], plane):
+                    yield Row(elements, strips(k, values, point, inner), [plane])
+                return
             flag = (
                 k.load(k.element(step.live, point), "bool") if step.live else k.value(True, "bool")
             )
@@ -68,6 +77,33 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
     return k
 
 
+def _colour_axis(step: Loop, loops: dict[int, Dim]) -> int | None:
+    """A short axis that is stored innermost, just inside the one that the rows run along."""
+    *outer, inner = loops
+    strides = step.stores[0].view.strides
+    if len(step.stores) == 1 and strides[inner] in range(2, _MOST_COLOURS + 1):
+        return next((a for a in outer if (strides[a], loops[a]) == (1, strides[inner])), None)
+    return None
+
+
+@contextmanager
+def _interleaving(k: Kernel, target: Strip, count: Index) -> Iterator[tuple[Value, Strip]]:
+    """Visit each colour with a dense row to fill, and then weave those rows into `target`."""
+    assert isinstance(target.stride, int)
+    colours, dtype, item = target.stride, target.dtype, ITEM_SIZES[target.dtype]
+    planes, whole = Matrix(k.scratch(colours * _SEGMENT * item), _SEGMENT * item), count & -CHUNK
+    with k.loop(0, colours) as colour:
+        yield colour, Strip(planes.row(colour), dtype, roomy=True)
+    with k.loop(0, whole, CHUNK) as first:
+        parts = [k.load(planes.row(x % colours) + first * item, dtype, CHUNK) for x in range(4)]
+        low, high = (parts[x].shuffle(range(2 * CHUNK), parts[x + 1]) for x in (0, 2))
+        order = [colour * CHUNK + lane for lane in range(CHUNK) for colour in range(colours)]
+        k.store(target.start + first * (colours * item), low.shuffle(order, high))
+    with k.loop(whole, count) as place, k.loop(0, colours) as colour:
+        value = k.load(planes.row(colour) + place * item, dtype)
+        k.store(target.start + (place * colours + colour) * item, value)
+
+
 def _merged_axes(step: Loop, by_rows: bool) -> dict[int, Dim]:
     """The loops to run, outermost first, as the axis whose stride each steps by, and its length."""
     last = len(step.shape) - 1
@@ -83,7 +119,7 @@ def _merged_axes(step: Loop, by_rows: bool) -> dict[int, Dim]:
     if by_rows or not loops:
         loops[last] = step.shape[last]
     elif typical(next(reversed(loops.values()))) < CHUNK // 2:
-        # Scattering along a long axis beats mostly empty vectors, as for an image's colours.
+        # Running along a long axis beats mostly empty vectors, as for an image's colours.
         longest = max(loops, key=lambda axis: typical(loops[axis]))
         loops[longest] = loops.pop(longest)
     return loops

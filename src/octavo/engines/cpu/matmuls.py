@@ -25,7 +25,8 @@ TOTAL = expr.total("float32")
 class Panels:
     """A [depth, columns] matrix of 4-byte lanes packed in scratch memory, and six rows of sums."""
 
-    def __init__(self, k: Kernel, depth: Dim, columns: Dim, kind: Kind = "floats") -> None:
+    def __init__(self, k: Kernel, shape: Shape, kind: Kind = "floats") -> None:
+        *_, depth, columns = shape
         self.k, self.depth, self.columns = k, depth, columns
         self.tile = Tile.covering(k.isa, kind, typical(columns))
         width = self.tile.columns
@@ -126,7 +127,7 @@ def matrix_tiles(
 
 def matmul_kernel(step: MatMul, shop: Workshop, index: int) -> Kernel:
     k = Kernel("matmul", shop, index)
-    right = Panels(k, *step.right.shape[-2:])
+    right = Panels(k, step.right.shape)
 
     def pack(matrix: list[Value]) -> None:
         right.pack(k.element(step.right, matrix), step.right.strides)

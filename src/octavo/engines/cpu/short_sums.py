@@ -11,7 +11,6 @@ block is too large takes the 32-bit kernel, which gives the same sums. Weights t
 bound are widened to int16, and so are their activations.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,9 +18,11 @@ import numpy as np
 from octavo.engines.cpu import dots
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import Kernel
-from octavo.engines.cpu.tiles import BLOCK
+from octavo.engines.cpu.strips import BY_32_BITS, BY_64_BITS, BY_HALVES
+from octavo.engines.cpu.tiles import BLOCK, ROWS
 
 _INT16_MAX = 32767
+_GROUP = 16
 _ROUNDING_ROOM = 1 + 2.0**-20
 
 
@@ -61,10 +62,7 @@ class ShortSums:
         note, spent, done = k.variable(notes), k.variable(0), k.variable(0)
         with k.repeat_until(lambda: done.get().equals(self.blocks) | (spent.get() > _INT16_MAX)):
             block = done.get()
-            peak = self._square_norms(k, rows[0] + block * BLOCK)
-            for row in rows[1:]:
-                peak = k.maximum(self._square_norms(k, row + block * BLOCK), peak)
-            norm = k.maximum(peak.shuffle([0]), peak.shuffle([1])).to("float32").intrinsic("sqrt")
+            norm = self._largest_norm(k, [row + block * BLOCK for row in rows])
             bound = norm * k.load(norms + 4 * block, "float32")
             cost = k.emit(f"fptosi {bound} to i64", "int64")  # The sum is whole, so round down.
             is_full = (spent.get() + cost > _INT16_MAX) & (block > 0)
@@ -74,11 +72,32 @@ class ShortSums:
             k.store(note.get(), ((block + 1) * BLOCK).to("int32"))
         return spent.get() <= _INT16_MAX
 
-    def _square_norms(self, k: Kernel, start: Value) -> Value:
-        """Those of a block's two groups, in the first two of four lanes."""
-        halves = [
-            k.load(start + 16 * half, "uint8", 16).to("int16") - self.zero_point for half in (0, 1)
-        ]
-        first, second = (dots.avx2_word_sums(half, half) for half in halves)
-        quad = (first + second).fold(operator.add, 4)
-        return quad + quad.shuffle([2, 3, 0, 1])
+    def _largest_norm(self, k: Kernel, blocks: Sequence[Value]) -> Value:
+        """At least that of any group in the six blocks. Squares are added in saturating uint16.
+
+        Distances from any zero point but 128 are halved and rounded up first. That leaves 128 at
+        most, whose square `vpmaddubsw` takes as negative: as uint16, too large and so still safe.
+        """
+        squares, is_halved = [], self.zero_point != 128
+        for block in blocks:
+            x = k.load(block, "uint8", BLOCK)
+            if is_halved:
+                distance = k.maximum(x, self.zero_point) - k.minimum(x, self.zero_point)
+                zeros = k.value(0, "uint8", BLOCK)
+                distance = k.call("llvm.x86.avx2.pavg.b", [distance, zeros], "uint8")
+            else:
+                distance = k.call("llvm.abs.v32i8", [x ^ 128, k.value(False, "bool")], "uint8")
+            squares.append(dots.avx2_pair_sums(distance, distance))
+        a, b, c = (_add_across(squares[i], squares[i + 1], BY_32_BITS) for i in range(0, ROWS, 2))
+        totals = _add_across(
+            _add_across(a, b, BY_64_BITS), _add_across(c, c, BY_64_BITS), BY_HALVES
+        )
+        peak = k.call("llvm.vector.reduce.umax.v16i16", [totals], "int16", 1).to("int32") & 0xFFFF
+        square = k.select(peak.equals(0xFFFF), _GROUP * 128**2, peak) * (4 if is_halved else 1)
+        return square.to("float32").intrinsic("sqrt")
+
+
+def _add_across(a: Value, b: Value, lanes: Sequence[Sequence[int]]) -> Value:
+    """Halve the partial sums of two vectors, and leave the results in one."""
+    low, high = (a.bits_as("int32").shuffle(x, b.bits_as("int32")).bits_as("int16") for x in lanes)
+    return low.intrinsic("uadd.sat", high)

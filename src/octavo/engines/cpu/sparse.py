@@ -29,7 +29,8 @@ _BLOCK, _LONGEST_PIECE = 32, 512
 _FEWEST_CHANNELS, _LONGEST_ROW = 128, 1 << 14
 _BAND_ENTRIES, _MOST_ROWS = 1 << 18, 128
 _MEMO_SLOTS = 512
-_LISTING_COLUMNS = 20  # Listing a pixel takes as long as its products with this many.
+# Listing a piece takes as long as its products with so many columns, had it so many more channels.
+_LISTING_COLUMNS, _LISTING_START = 16, 128
 
 # The column that each byte of a row of weights must hold, for the sums to come out in order.
 _ORDER = np.arange(_SLAB).reshape(2, 2, 2, 2, 4).transpose(0, 3, 1, 4, 2).ravel()
@@ -43,7 +44,12 @@ def sparse_time(step: Product, isa: Isa) -> float:
     wide = channels % _BLOCK == 0 and min(channels, columns) >= _FEWEST_CHANNELS
     if not (plain and wide and taps * channels <= _LONGEST_ROW and isa.sparse_density):
         return math.inf
-    listing = _LISTING_COLUMNS / columns / max(1, taps / max(1, strides))
+    listing = (
+        _LISTING_COLUMNS
+        * (1 + _LISTING_START / min(channels, _LONGEST_PIECE))
+        / columns
+        / max(1, taps / max(1, strides))
+    )
     return (step.density + listing) / isa.sparse_density
 
 

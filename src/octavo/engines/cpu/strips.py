@@ -9,6 +9,11 @@ from octavo.program.views import ITEM_SIZES, View
 
 CHUNK = 16
 
+# The ways in which x86 interleaves two vectors of eight lanes: their lower parts, and their upper.
+BY_32_BITS = (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)
+BY_64_BITS = (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)
+BY_HALVES = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
+
 
 class Strip(NamedTuple):
     """Elements from `start`, `stride` elements apart. A range's start is its first number.
@@ -70,17 +75,11 @@ class Chunk:
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """The columns of eight rows of eight lanes, in the three rounds of shuffles that x86 has."""
-    for distance, low in ((1, (0, 8, 1, 9)), (2, (0, 1, 8, 9))):
-        both_halves = [*low, *(lane + 4 for lane in low)]
-        rows = [
-            rows[first].shuffle([lane + shift for lane in both_halves], rows[first + distance])
-            for first in range(8)
-            if not first & distance
-            for shift in (0, 2)
-        ]
-    halves = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
-    return [rows[first].shuffle(half, rows[first + 4]) for half in halves for first in range(4)]
+    """The columns of eight rows of eight lanes."""
+    for distance, parts in ((1, BY_32_BITS), (2, BY_64_BITS)):
+        firsts = [first for first in range(8) if not first & distance]
+        rows = [rows[i].shuffle(part, rows[i + distance]) for i in firsts for part in parts]
+    return [rows[i].shuffle(half, rows[i + 4]) for half in BY_HALVES for i in range(4)]
 
 
 def for_chunks(

@@ -27,7 +27,9 @@ ROWS = 6
 BLOCK = 32
 PAIRED_STEPS = ((0, 1), (2, 3), (4, 5))  # With two plain steps, they keep all four pipes busy.
 
-Kind: TypeAlias = Literal["bytes", "short_sums", "paired", "words", "floats", "floats_by_bytes"]
+Kind: TypeAlias = Literal[
+    "bytes", "short_sums", "paired", "words", "words_by_bytes", "floats", "floats_by_bytes"
+]
 _Sums: TypeAlias = list[list[Variable]]  # By row, and by vector of columns.
 
 
@@ -91,7 +93,7 @@ class Tile:
 
     @property
     def lane_bytes(self) -> int:
-        return 1 if self.kind == "floats_by_bytes" else 4
+        return {"floats_by_bytes": 1, "words_by_bytes": 2}.get(self.kind, 4)
 
     def address(self, k: Kernel) -> Value:
         k.tiles.add(self)
@@ -200,6 +202,7 @@ class _TileWriter:
         self.ahead, self.blocks_end = k.variable(call.ahead.start), call.depth & -BLOCK
         others = {
             "words": tile.isa.words,
+            "words_by_bytes": tile.isa.words,
             "floats": dots.floats,
             "floats_by_bytes": dots.floats_by_bytes,
         }
@@ -280,7 +283,8 @@ class _TileWriter:
             dtype = "float32" if self.tile.kind.startswith("floats") else "int32"
             return [self.k.value(0, dtype, self.lanes)] * self.tile.vectors
         columns = self.tile.columns
-        start = weights + (self.call.depth + 4 * row) * columns + offset * (4 * columns // BLOCK)
+        end = weights + self.call.depth // 4 * (columns * self.tile.lane_bytes)
+        start = end + 4 * row * columns + offset * (4 * columns // BLOCK)
         return self.vectors(start, "int32")
 
     def finish(self, sums: _Sums, weights: Value, target: Value) -> None:
@@ -313,7 +317,10 @@ class _TileWriter:
     def weights_at(self, weights: Value, offset: Value, index: int) -> list[Value]:
         width = self.tile.columns * self.tile.lane_bytes
         start = weights + offset * (width // 4) + index * width
-        return self.vectors(start, f"int{8 * self.tile.lane_bytes}")
+        vectors = self.vectors(start, f"int{8 * self.tile.lane_bytes}")
+        if self.tile.kind == "words_by_bytes":
+            return [w.bits_as("int8").to("int16").bits_as("int32") for w in vectors]
+        return vectors
 
     def vectors(self, start: Value, dtype: str) -> list[Value]:
         size = self.lanes * np.dtype(dtype).itemsize

@@ -34,6 +34,9 @@ class PackedWeights:
         self.columns, self.dtype, self.note = len(weight) // step.groups, step.input.dtype, ""
         matrix = weight.reshape(step.groups, self.columns, -1)
         kind = _KINDS[self.dtype, weight.dtype.name]
+        # A Linear often has few rows and waits for its weights, so they stay bytes until used.
+        words: Kind = "words" if step.window.kernel else "words_by_bytes"
+        kind = words if kind == "words" else kind
         zero_point = step.zero_point - (isa.byte_offset if kind == "bytes" else 0)
         self.tile = replace(Tile.covering(isa, kind, self.columns, pitch), seeded=zero_point != 0)
         is_paired = kind == "bytes" and isa.paired and suits_pairing(weight, zero_point)
@@ -45,7 +48,7 @@ class PackedWeights:
             short_sums = ShortSums(self.panels, zero_point)
             if not short_sums.pairs_fit:
                 self.dtype, self.note = "int16", _UNBOUNDED
-                self.tile = replace(self.tile, kind="words")
+                self.tile = replace(self.tile, kind=words)
                 self.panels = self._pack(matrix)
             elif matrix.shape[-1] >= BLOCK:
                 self.shortcut = short_sums
@@ -63,7 +66,8 @@ class PackedWeights:
 
         if zero_point:
             more = [self.shortcut.seeds(plain_from)] if self.shortcut else []
-            self.panels = np.hstack([self.panels, plain_from(0), *more])
+            parts = self.panels, plain_from(0), *more
+            self.panels = np.hstack([x.reshape(len(x), -1).view(np.uint8) for x in parts])
 
     def _pack(self, matrix: np.ndarray) -> np.ndarray:
         panels = self.tile.pack(matrix.astype(np.int16) if self.tile.kind == "words" else matrix)

@@ -8,8 +8,8 @@ from octavo.engines.vulkan.gemm import Operands, multiply
 from octavo.engines.vulkan.shader import ROUND, RUN, Kernel, Workshop
 from octavo.engines.vulkan.tuning import Tile
 from octavo.program import expr
+from octavo.program.attention import float_weights
 from octavo.program.dims import Dim, ceil_divide, maximum, minimum, product
-from octavo.program.functions import attention_weights
 from octavo.program.steps import Attention, Loop, MatMul, Step, Store
 from octavo.program.views import View
 
@@ -37,7 +37,7 @@ def attention_steps(step: Attention, shop: Workshop) -> tuple[list[Step], Dim]:
     room = (*batch, minimum(band, queries), keys)
     dots, shares = (shop.scratch("float32", room).narrow(-2, 0, count) for _ in range(2))
     mask = None if step.mask is None else expr.load(in_band(step.mask))
-    weights, factor = attention_weights(expr.load(dots), step.scale, mask)
+    weights, factor = float_weights(expr.load(dots), step.scale, mask)
     transposed = step.key.permute([*range(rank - 2), rank - 1, rank - 2])
     return [
         MatMul(step.name, in_band(step.query), transposed, dots),
