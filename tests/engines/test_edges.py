@@ -115,13 +115,13 @@ def test_matmul():
 @pytest.mark.parametrize(
     ("depth", "masked"), [(15, "keys"), (16, "pairs"), (33, None), (64, "keys")]
 )
-def test_attention(depth, masked):
+def test_attention(depth, masked, integer=False):
     queries, keys = ("float32", (B, M, depth)), ("float32", (B, N, depth))
     builder = builder_of(queries, keys, keys, ("bool", (B, M if masked == "pairs" else 1, N)))
     *operands, mask = builder.inputs
     output = builder.temporary("float32", (B, M, depth))
     mask = mask.expand((B, M, N)) if masked else None
-    builder.steps.append(Attention("", *operands, mask, 0.25, output))
+    builder.steps.append(Attention("", *operands, mask, 0.25, output, integer=integer))
     calls = []
     for m, n in zip(itertools.cycle(ROWS[1:]), LANES * 2, strict=False):
         seen = extreme("uint8", 2, m if masked == "pairs" else 1, n) > 0
@@ -129,6 +129,22 @@ def test_attention(depth, masked):
         q, k = (extreme("float32", 2, length, depth, peak=30) for length in (m, n))
         calls.append([q, k, extreme("float32", 2, n, depth), seen])
     run_everywhere(builder.finish([output]), *calls)
+
+
+@pytest.mark.parametrize(("depth", "masked"), [(16, "keys"), (48, "pairs"), (64, None)])
+def test_integer_attention(depth, masked):
+    test_attention(depth, masked, integer=True)
+
+
+@pytest.mark.parametrize(("colours", "dtype"), [(2, "float32"), (3, "uint8"), (4, "int16")])
+def test_planes_are_woven_into_pixels(colours, dtype):
+    builder = builder_of((dtype, (B, colours, N)))
+    output = builder.temporary(dtype, (B, N, colours))
+    planes = load(builder.inputs[0].permute([0, 2, 1]))
+    builder.steps.append(Loop("", output.shape, (Store(output, planes),)))
+    calls = [[extreme(dtype, 2, colours, n)] for n in (*LANES, 2047, 2048, 2049)]
+    for (x,), (woven,) in zip(calls, run_everywhere(builder.finish([output]), *calls), strict=True):
+        np.testing.assert_array_equal(woven, x.swapaxes(1, 2))
 
 
 @pytest.mark.parametrize("width", [15, 16, 17])

@@ -5,10 +5,12 @@ import platform
 import numpy as np
 import pytest
 import torch
-from engine_checks import run_everywhere
+from engine_checks import ALL_ISAS, run_everywhere
 
 from octavo.engines.cpu.compiler import assembly
-from octavo.engines.cpu.isa import ISAS
+from octavo.engines.cpu.executable import generate
+from octavo.engines.cpu.isa import ISAS, available_isas
+from octavo.engines.cpu.kernel import Workshop
 from octavo.engines.cpu.tiles import Tile, tile_ir
 from octavo.program.builder import ProgramBuilder
 from octavo.program.dims import product, symbol
@@ -17,7 +19,9 @@ from octavo.program.interface import Input
 from octavo.program.steps import Product, Store, Window
 
 
-def product_program(dtype, weight, zero_point=0, groups=1, stride=1, padding=0, dilation=1):
+def product_program(
+    dtype, weight, zero_point=0, groups=1, stride=1, padding=0, dilation=1, density=1.0
+):
     kernel = weight.shape[1:-1]
     sizes = [symbol(f"size{axis}") for axis in range(len(kernel))]
     builder = ProgramBuilder([Input("x", dtype, (symbol("n"), *sizes, weight.shape[-1] * groups))])
@@ -30,7 +34,9 @@ def product_program(dtype, weight, zero_point=0, groups=1, stride=1, padding=0, 
     result = builder.temporary(value.dtype, (symbol("n") * product(output), len(weight)))
     name, store = builder.constant(weight).buffer, Store(result, value)
     builder.steps.append(
-        Product("layer", builder.inputs[0], name, store, window, groups, zero_point)
+        Product(
+            "layer", builder.inputs[0], name, store, window, groups, zero_point, density=density
+        )
     )
     return builder.finish([result])
 
@@ -107,6 +113,10 @@ CONVOLUTIONS = {
     "grouped pointwise": ((40, 1, 1, 32), {"groups": 2}),
     "depthwise": ((40, 3, 3, 1), {"groups": 40, "padding": 1}),
     "depthwise 5x5": ((32, 5, 5, 1), {"groups": 32, "padding": 2, "stride": 2}),
+    "depthwise 2x4": ((17, 2, 4, 1), {"groups": 17, "padding": 1, "stride": 3}),
+    "depthwise dilated": ((16, 3, 3, 1), {"groups": 16, "padding": 2, "dilation": 2}),
+    "depthwise 1x1": ((8, 1, 1, 1), {"groups": 8}),
+    "depthwise 9x7": ((20, 9, 7, 1), {"groups": 20, "padding": 4}),
     "depthwise 1-D": ((19, 31, 1), {"groups": 19, "padding": 15}),
     "1-D": ((17, 5, 9), {"padding": 4}),
     "3-D": ((9, 2, 3, 2, 4), {"padding": 1}),
@@ -128,6 +138,27 @@ def test_convolution_equals_pytorch_on_whole_numbers(name, dtype, zero_point):
         operands = (torch.tensor(t).double().movedim(-1, 1) for t in (x, weight))
         exact = convolve(next(operands) - zero_point, next(operands), **options)
         np.testing.assert_array_equal(sums, exact.movedim(1, -1).flatten(0, -2).numpy())
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((130, 3, 3, 128), {"padding": 1}), ((128, 2, 1, 1056), {"stride": 2}), ((191, 512), {})],
+)
+def test_sparse_inputs_of_any_density(shape, options):
+    rng = np.random.default_rng(0)
+    weight = rng.choice(np.array([-128, 127, 3, -50], np.int8), shape)
+    weight[0], weight[1] = -128, 127
+    program = product_program("uint8", weight, density=0.01, **options)
+    if "avx2" in available_isas():
+        assert (
+            generate(program.steps[0], Workshop(ISAS["avx2"], program.constants), 0).name
+            == "sparse"
+        )
+    size = (2, 9, 8, shape[-1]) if options else (131, shape[-1])
+    images = [rng.integers(0, 256, size, np.uint8) * (rng.random(size) < x) for x in (0, 0.1, 1)]
+    # Quads that total the most that fits, one more, and so much that each is listed four times.
+    images += [np.resize(np.array(x, np.uint8), size) for x in (64, [64, 64, 64, 65], 255)]
+    run_everywhere(program, *([x] for x in images), isas=[x for x in ALL_ISAS if x.sparse_density])
 
 
 @pytest.mark.parametrize("scale", [1, 2, 3])  # The largest sums lie either side of 2^25.
@@ -154,3 +185,12 @@ def test_each_x86_tile_assembles_to_its_instruction(name, kind):
     products = [line for line in lines if wanted in line]
     assert len(products) == 9 * isa.vectors * sum(range(7))  # A block and a step, for 1 to 6 rows.
     assert all(("zmm" in line) == (isa.lanes == 16) for line in products)
+
+
+def test_the_paired_tile_saves_three_multiplications_in_eight_and_stays_in_registers():
+    if "x86" not in platform.machine():
+        pytest.skip("needs LLVM's x86 target")
+    isa = ISAS["avx512paired"]
+    lines = assembly(tile_ir(Tile(isa, "paired", 3, seeded=True)), isa).splitlines()
+    assert sum("vpdpbusd" in line for line in lines) == (5 + 1) * 3 * sum(range(7))
+    assert not [line for line in lines if "zmm" in line and "rsp" in line]

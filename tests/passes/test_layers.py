@@ -33,6 +33,7 @@ def test_weight_scales_meet_the_bounds_and_no_more(make, shape, norm):
     rows = model.weight.data.flatten(1)
     rows[0], rows[1], rows[2] = 1, 0, rows[2] * 1e30
     rows[3, 1:], rows[4] = 0, rows[4] * 1e-9
+    model.bias.data.zero_()
     (layer,) = weighted_layers(calibrated(model, *shape)[0])
     pair_sums, norms = lanes(layer.quantized_weight().integers)
     assert pair_sums.max() <= 128
@@ -40,6 +41,15 @@ def test_weight_scales_meet_the_bounds_and_no_more(make, shape, norm):
     assert ((norms >= norm - 4) | (pair_sums >= 126)).tolist() == [True, False, *[True] * 10]
     (free,) = weighted_layers(calibrated(model, *shape, backend="unbounded")[0])
     assert free.quantized_weight().integers[0].unique().tolist() == [127]
+
+
+def test_a_dead_channels_scale_is_raised_until_its_bias_fits():
+    model = nn.Conv2d(5, 12, 3)
+    model.weight.data[4] *= 1e-12
+    model.bias.data[4] = 0.5
+    (layer,) = weighted_layers(calibrated(model, 1, 5, 4, 4)[0])
+    steps = layer.input_qparams().scale * layer.quantized_weight().params.scale
+    assert 2**29 < 0.5 / steps[4] < 2**31
 
 
 @pytest.mark.parametrize("size", [1e-38, 1e-20, 1.0, 1e37])

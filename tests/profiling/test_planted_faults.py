@@ -51,7 +51,7 @@ def test_a_layer_forced_to_16_bits():
     wide = octavo.QConfig(activation=octavo.DynamicObserver(dtype=octavo.qint16), weight=weight)
     profile = profile_with(planted=wide)
     assert flagged(profile, "runs in int16") == ["planted"]
-    assert by_name(profile)["planted"].kernel == "gemm_words"
+    assert by_name(profile)["planted"].kernel == "gemm_words_by_bytes"
 
 
 @needs_avx2

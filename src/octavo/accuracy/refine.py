@@ -57,10 +57,12 @@ def _fit(module: GraphModule, survey: Survey) -> list[Unit]:
     choose_ranges(survey)
     drop_idle_norms(survey)
     note_densities(survey)
-    units: list[Unit] = [*layer_units(survey)]
+    units = layer_units(survey)
     noise = sum(next(iter(unit.noises.values())) for unit in units)
     for table in survey.tables:
-        share_integers(module, table, noise)
+        if share_integers(module, table, noise):
+            for unit in units:
+                unit.share_with(table)
     tidy(module)
     return [*units, *map(TableUnit, survey.tables)]
 

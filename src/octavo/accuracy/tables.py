@@ -37,23 +37,24 @@ def table_noise(table: Table) -> float:
     return table.noise(errors, used)
 
 
-def share_integers(module: GraphModule, table: Table, other_noise: float) -> None:
+def share_integers(module: GraphModule, table: Table, other_noise: float) -> bool:
     """Let the table use the head's integers if they serve, so that they are stored once.
 
     The head's columns were scaled to suit its input, which a product after the lookup undoes.
+    Returns whether they are shared.
     """
     if (head := table.head) is None:
-        return
+        return False
     layer, pinned = table.layer, head.layer.choice.pinned_weight
     scaling, used = rescaling_of(head.layer.node), table.rows > 0
     if pinned is None or layer.precision == "float" or (scaling.output_scale != 1).any():
-        return
+        return False
     gains = (1 / scaling.input_scale).expand_as(table.columns)
     noise = table.noise(dequantize(*pinned)[used] * gains - layer.weight[used], used)
     if noise - table_noise(table) > max(_WORTH_SHARING * other_noise, _HARMLESS):
-        return
+        return False
     layer.set_weight(head.layer.weight)
-    layer.pin_weight(pinned.integers, torch.from_numpy(pinned.params.scale))
+    follow_head(table)
     table.columns = table.columns * gains.square()
     layer.node.meta["rescaling"] = Rescaling(output_scale=gains)
     if (gains != 1).any():
@@ -63,3 +64,11 @@ def share_integers(module: GraphModule, table: Table, other_noise: float) -> Non
             scaled = module.graph.call_function(aten.mul.Tensor, (layer.node, constant))
         for reader in readers:
             reader.replace_input_with(layer.node, nodes.tag(scaled, layer.node, torch.float32))
+    return True
+
+
+def follow_head(table: Table) -> None:
+    """Take the integers that the head has now."""
+    pinned = table.head and table.head.layer.choice.pinned_weight
+    if pinned and table.layer.precision != "float":
+        table.layer.pin_weight(pinned.integers, torch.from_numpy(pinned.params.scale))

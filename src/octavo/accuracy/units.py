@@ -13,7 +13,7 @@ from octavo.accuracy.ranges import site_noise
 from octavo.accuracy.rounding import round_weight
 from octavo.accuracy.sites import Site, extremes
 from octavo.accuracy.survey import Survey, Table
-from octavo.accuracy.tables import table_noise
+from octavo.accuracy.tables import follow_head, table_noise
 from octavo.graph.layers import Layer
 from octavo.graph.nodes import is_layout, source
 
@@ -44,6 +44,7 @@ class LayerUnit:
         self._biases = [layer.bias for layer in self.layers]
         self._first = {layer: layer.choice for layer in self.layers}
         self._rungs = {layer: rung_of(layer) for layer in self.layers}
+        self._tables: list[Table] = []
         weights = self._fit()
         lowest = min(self._rungs.values(), key=LADDER.index, default=FLOAT)
         inputs = sum(map(site_noise, sites))
@@ -63,6 +64,15 @@ class LayerUnit:
     def move_to(self, rung: Rung, reason: str) -> None:
         self._set(rung, reason)
         self._fit()
+        for table in self._tables:
+            follow_head(table)
+
+    def share_with(self, table: Table) -> None:
+        """From now on the table has the integers of its head, if that is one of these layers."""
+        if table.head in self.products:
+            self._tables.append(table)
+            if INT7 in self.noises:
+                self.noises[INT7] += table_noise(table) * (_growth(table.head, _INT7_MAX) - 1)
 
     def _fit(self) -> list[float]:
         noises = []

@@ -1,0 +1,66 @@
+"""Attention whose result is rounded to 8 bits takes its scores in int16."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from engine_checks import run_everywhere
+from small_models import Model, batches
+from torch import nn
+
+import octavo
+from octavo.program.builder import ProgramBuilder
+from octavo.program.dims import symbol
+from octavo.program.interface import Input
+from octavo.program.steps import Attention
+
+LENGTH = symbol("length")
+
+
+def attention_program(mask_dtype, depth=32):
+    inputs = [Input(name, "float32", (2, LENGTH, depth)) for name in "qkv"]
+    builder = ProgramBuilder([*inputs, Input("mask", mask_dtype, (2, 1, LENGTH))])
+    *operands, mask = builder.inputs
+    output = builder.temporary("float32", (2, LENGTH, depth))
+    step = Attention("", *operands, mask.expand((2, LENGTH, LENGTH)), depth**-0.5, output)
+    builder.steps.append(replace(step, integer=True))
+    return builder.finish([output])
+
+
+@pytest.mark.parametrize("mask_dtype", ["bool", "float32"])
+@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
+def test_it_is_within_55_db_of_float64(mask_dtype, size):
+    rng = np.random.default_rng(0)
+    q, k, v = rng.standard_normal((3, 2, 70, 32), np.float32)
+    q, k = q * np.float32(3 * size), k / np.float32(size)
+    seen = rng.random((2, 1, 70)) < 0.8
+    mask = seen if mask_dtype == "bool" else np.where(seen, 0.5, -np.inf).astype(np.float32)
+    ((result,),) = run_everywhere(attention_program(mask_dtype), [q, k, v, mask])
+    operands = (torch.tensor(x).double() for x in (q, k, v))
+    exact = F.scaled_dot_product_attention(*operands, torch.tensor(seen)).numpy()
+    assert np.square(result - exact).sum() < 10**-5.5 * np.square(exact).sum()
+
+
+def test_padding_changes_no_bit_and_a_nan_is_not_lost():
+    rng = np.random.default_rng(0)
+    padded = [*rng.standard_normal((3, 2, 45, 32), np.float32), np.ones((2, 1, 45), bool)]
+    padded[3][..., 21:], padded[1][:, 21:] = False, np.inf
+    padded[1][1, 3, 3] = np.nan
+    short = [x[:, :21] for x in padded[:3]] + [padded[3][..., :21]]
+    (long,), (alone,) = run_everywhere(attention_program("bool"), padded, short)
+    np.testing.assert_array_equal(long[0, :21], alone[0])
+    assert np.isfinite(alone[0]).all() and np.isnan(alone[1]).all()
+
+
+@pytest.mark.parametrize("is_output", [False, True])
+def test_only_a_result_that_ends_in_bytes_is_integer(is_output):
+    def forward(m, x):
+        heads = m.inner(x).unflatten(-1, (2, 16)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+        return m.outer(mixed) + (mixed if is_output else 0)
+
+    model = Model(forward, inner=nn.Linear(32, 32), outer=nn.Linear(32, 32))
+    steps = octavo.quantize(model, batches(2, 9, 32)).program.steps
+    assert [step.integer for step in steps if step.kind == "attention"] == [not is_output]
