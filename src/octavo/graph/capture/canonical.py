@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from octavo.graph.capture.constants import Constants
 from octavo.graph.capture.errors import NotCapturable
-from octavo.graph.capture.exported import ExportedModel, class_named, exported_stack
+from octavo.graph.capture.exported import ReplayedModel, class_named, exported_stack
 from octavo.graph.capture.module import CapturedGraph
 from octavo.graph.capture.products import make_linear
 from octavo.graph.capture.stand_ins import ATEN_OPS
@@ -55,7 +55,7 @@ def canonical_graph(
 def _module_types(program: ExportedProgram, model: nn.Module, prefix: str) -> dict[str, Any]:
     """The class at each module path. A model that was exported before has only their names."""
     types: dict[str, type | None]
-    if isinstance(model, ExportedModel):
+    if isinstance(model, ReplayedModel):
         stacks = map(exported_stack, program.graph.nodes)
         types = {path: class_named(name) for stack in stacks for path, name in stack.values()}
     else:
@@ -121,7 +121,7 @@ def _credit_uncalled_layers(held: dict[str, Node], model: nn.Module, prefix: str
 
 def _origin(node: Node, model: nn.Module, prefix: str) -> dict[str, Any]:
     """The innermost module that ran `node`, and which of its calls that was."""
-    if isinstance(model, ExportedModel) and (stack := exported_stack(node)):
+    if isinstance(model, ReplayedModel) and (stack := exported_stack(node)):
         key, (path, class_name) = next(reversed(stack.items()))
         module_type = class_named(class_name)
     else:

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -15,7 +16,15 @@ from octavo.graph.capture.calls import with_signature
 _ORIGIN = "octavo_module_stack"
 
 
-class ExportedModel(nn.Module):
+class ReplayedModel(nn.Module):
+    """Runs a graph that was traced before, and passes its module paths on to the next trace."""
+
+    def replay(self, graph: nn.Module, values: Sequence[Any]) -> Any:
+        with traceback.preserve_node_meta():
+            return _Annotating(graph).run(*values)
+
+
+class ExportedModel(ReplayedModel):
     """Takes arguments by position or name, and keeps the module paths that the program recorded."""
 
     def __init__(self, program: ExportedProgram) -> None:
@@ -44,8 +53,7 @@ class ExportedModel(nn.Module):
             size = leaves[index].shape[axis]
             if size < lowest or (highest is not None and size > highest):
                 raise ValueError(f"the size {size} is outside the range that was exported")
-        with traceback.preserve_node_meta():
-            return _Annotating(self.program).run(*values)
+        return self.replay(self.program, values)
 
 
 def _size_ranges(program: ExportedProgram) -> dict[tuple[int, int], tuple[int, int | None]]:
@@ -66,7 +74,9 @@ def _size_ranges(program: ExportedProgram) -> dict[tuple[int, int], tuple[int, i
 def exported_stack(node: Node) -> dict[str, tuple[str, str]]:
     """The paths and class names that the first export recorded for a node of the second."""
     stack = node.meta.get("custom", {}).get(_ORIGIN) or node.meta.get("nn_module_stack") or {}
-    is_new = any(class_named(name) is ExportedModel for _, name in stack.values())
+    is_new = any(
+        issubclass(class_named(name) or object, ReplayedModel) for _, name in stack.values()
+    )
     return {} if is_new else stack
 
 

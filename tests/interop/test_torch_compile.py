@@ -1,0 +1,116 @@
+import gc
+import weakref
+
+import pytest
+import torch
+import transformers
+from small_models import Model, assert_within_25_db, with_linear
+from tiny_hub import bert, tokenized
+from torch import nn
+
+import octavo
+from octavo.interop.torch_compile import backend  # test_installing.py finds it by its name.
+
+pytestmark = pytest.mark.filterwarnings("error:A region of the model")
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def compiled(model, dynamic=None, **options):
+    reports = []
+    options["on_report"] = reports.append
+    return torch.compile(model.eval(), backend=backend, dynamic=dynamic, options=options), reports
+
+
+def assert_quantized(fast, model, x):
+    actual, expected = fast(x), model(x)
+    assert_within_25_db(actual, expected)
+    assert not torch.allclose(actual, expected)
+
+
+@pytest.mark.parametrize(("dynamic", "compilations"), [(None, 2), (True, 1)])
+def test_new_sizes_and_scales_need_no_calibration(dynamic, compilations):
+    model = nn.Sequential(nn.Conv1d(3, 8, 3), nn.BatchNorm1d(8), nn.Linear(8, 4), nn.LayerNorm(4))
+    fast, reports = compiled(model, dynamic)
+    for batch, gain in ((2, 0), (2, 1), (5, 1000), (7, 1e-3)):
+        assert_quantized(fast, model, gain * torch.randn(batch, 3, 10))
+    assert len(reports) == compilations
+    precisions = {layer.name: layer.precision for layer in reports[0].layers}
+    assert (precisions["0"], precisions["2"]) == ("float", "int8")
+
+
+def test_a_transformer_keeps_its_output_class():
+    model = bert(transformers.BertModel)
+    fast, reports = compiled(model, dynamic=True)
+    with torch.inference_mode():
+        for batch in tokenized(size=3)[:3]:
+            assert_within_25_db(fast(**batch).last_hidden_state, model(**batch).last_hidden_state)
+    assert [report.int8_fraction for report in reports] == [1]
+
+
+def test_modules_that_share_a_graph_keep_their_own_weights_across_graph_breaks():
+    def body(m, x):
+        x = m.first(x)
+        return m.second(x if x.sum() > 0 else -x)
+
+    model = nn.Sequential(with_linear(body), with_linear(body))
+    fast, reports = compiled(model)
+    for _ in range(2):
+        assert_quantized(fast, model, torch.rand(64, 16))
+    assert len(reports) >= 4
+
+
+def test_new_weights_are_noticed_and_old_ones_are_let_go():
+    model, x = nn.Linear(16, 8), torch.randn(4, 16)
+    fast, reports = compiled(model)
+    for _ in range(2):
+        model.load_state_dict(nn.Linear(16, 8).state_dict())
+        assert_quantized(fast, model, x)
+    first = weakref.ref(reports.pop())
+    model.weight = nn.Parameter(torch.randn(8, 16))
+    assert_quantized(fast, model, x)
+    torch.compiler.reset()
+    gc.collect()
+    assert first() is None
+
+
+def test_a_floor_raises_the_precision():
+    model, x = nn.Linear(64, 8), torch.randn(32, 64)
+    x[:, 0], model.weight.data[:, 0] = 300, 0
+    fast, reports = compiled(model, min_sqnr_db=30)
+    assert_quantized(fast, model, x)
+    assert reports[0].layers[0].precision == "int16"
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (lambda m, x: m.first(x.mul_(2)), "writes to its input"),
+        (lambda m, x: (m.first(x), x[0]), "view of its input"),
+        (lambda m, x: m.first(x) * m.count.add_(1), "changes its attribute"),
+    ],
+)
+def test_a_region_with_side_effects_stays_in_pytorch(body, cause):
+    results = []
+    for is_compiled in (False, True):
+        torch.manual_seed(0)
+        model, x = Model(body, first=nn.Linear(16, 16)), torch.ones(2, 16)
+        model.register_buffer("count", torch.ones(1))
+        if is_compiled:
+            with pytest.warns(UserWarning, match=cause):
+                results.append((compiled(model)[0](x), x, model.count))
+        else:
+            results.append((model(x), x, model.count))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_gradients_and_unknown_options_are_refused():
+    fast, _ = compiled(nn.Linear(16, 8))
+    with pytest.raises(octavo.OctavoError, match="prepare_qat"):
+        fast(torch.randn(4, 16)).sum().backward()
+    with pytest.raises(Exception, match="does not know floor"):
+        compiled(nn.Linear(3, 3), floor=3)[0](torch.ones(3))
