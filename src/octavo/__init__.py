@@ -13,6 +13,7 @@ _HOMES = {
     "compare": "octavo.api.compare",
     "convert": "octavo.api.stages",
     "convert_to_reference": "octavo.api.stages",
+    "merge_calibration": "octavo.api.distributed",
     "prepare": "octavo.api.stages",
     "prepare_qat": "octavo.api.stages",
     "quantize": "octavo.api.quantize",

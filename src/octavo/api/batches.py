@@ -19,7 +19,7 @@ class Calibration:
     """`kept` holds the first batches, up to `MEMORY_LIMIT` bytes. `rest` yields the others once."""
 
     def __init__(self, forward: Forward, batches: Any) -> None:
-        self.rest = _read(forward, batches)
+        self.rest = read_batches(forward, batches)
         self.kept = keep_within(self.rest, MEMORY_LIMIT)
         if not self.kept:
             raise OctavoError(
@@ -52,7 +52,7 @@ def read_batch(forward: Forward, batch: Any) -> Call:
     return call.copy()
 
 
-def _read(forward: Forward, batches: Any) -> Iterator[Call]:
+def read_batches(forward: Forward, batches: Any) -> Iterator[Call]:
     if isinstance(batches, Tensor | np.ndarray | Mapping):  # Iterating would take it apart.
         batches = [batches]
     if isinstance(batches, str | bytes) or not _is_iterable(batches):

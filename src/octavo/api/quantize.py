@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from rich.console import Console
@@ -11,11 +12,12 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from torch import nn
 
 from octavo.accuracy.policy import FLOOR_DB
-from octavo.api.assembly import Assembly, why_not
+from octavo.api.assembly import Assembly
 from octavo.api.batches import Calibration
+from octavo.api.distributed import Ranks, calibrate_together
 from octavo.api.hosts import open_host
 from octavo.api.quantized import QuantizedModel
-from octavo.api.stages import Staged, calibrate, check_floor, convert, prepare, refine
+from octavo.api.stages import Staged, calibrate, check_floor, convert, prepare, refine, takes
 from octavo.config.backend import BackendConfig
 from octavo.config.qconfig import QConfig, QConfigMapping
 from octavo.errors import OctavoError
@@ -33,6 +35,7 @@ def quantize(
     qconfig: QConfig | QConfigMapping | None = None,
     backend: str | BackendConfig = "cpu",
     min_sqnr_db: float | None = None,
+    distributed: Any = False,
 ) -> Any:
     """Turn `model` into a fast int8 module that is called like it.
 
@@ -42,70 +45,85 @@ def quantize(
 
     A Hugging Face pipeline or a model of sentence-transformers takes a list of its own inputs, such
     as sentences, and the result is of its class.
+
+    With `distributed`, which is True or a process group, every rank calls this with its own shard
+    of the batches, and all get the same model.
     """
     check_floor(min_sqnr_db)
     network, batches, install = open_host(model, calibration)
-    return install(_quantize(as_module(network), batches, qconfig, backend, min_sqnr_db))
+    network = as_module(network)
 
+    def prepare_for(calls: Sequence[Call]) -> Staged:
+        return prepare(network, calls[0], qconfig, backend, other_batches=calls[1:])
 
-def _quantize(
-    model: nn.Module,
-    calibration: Any,
-    qconfig: QConfig | QConfigMapping | None,
-    backend: str | BackendConfig,
-    min_sqnr_db: float | None,
-) -> QuantizedModel:
     with _progress() as progress:
-        task = progress.add_task("Reading batches", total=None)
-        data = Calibration(Forward.of(model), calibration)
-
-        def calibrated() -> Staged:
-            progress.update(task, description="Capturing")
-            first, *others = data.kept
-            prepared = prepare(model, first, qconfig, backend, other_batches=others)
-            progress.update(task, description="Calibrating")
-            calibrate(prepared, progress.track(data.kept, task_id=task))
-            return prepared
-
-        prepared = calibrated()
-        for call in data.rest:
-            if _takes(prepared, call):
-                calibrate(prepared, [call])
-            else:
-                data.kept.append(call)
-                prepared = calibrated()
-
-        progress.remove_task(task)
-        task = progress.add_task("", total=None)
-        # Each part is guarded alone, and their errors add up. Only the whole shows by how much.
-        parts = len(prepared.paths) if isinstance(prepared, Assembly) else 1
-        is_in_parts = isinstance(prepared, Assembly) and not prepared.is_whole
-        wanted = FLOOR_DB if min_sqnr_db is None and is_in_parts and not qconfig else min_sqnr_db
-        floor, margins = min_sqnr_db, list(_MARGINS_DB)
-        while True:
-            progress.update(task, description="Refining")
-            refined = refine(prepared, data, floor)
-            if wanted is None:
-                del prepared
-            progress.update(task, description="Compiling")
-            fast = convert(refined)
-            reached = fast.report.sqnr_db
-            if wanted is None or reached is None or reached >= wanted:
-                return fast
-            if not margins and min_sqnr_db is None:
-                return fast
-            if not margins:
-                raise OctavoError(
-                    f"The quantized model reaches {reached:.1f} dB, but min_sqnr_db is "
-                    f"{wanted:g}. Lower it, or leave more layers to Octavo in the qconfig."
-                )
-            floor = wanted + 10 * math.log10(max(1, parts)) + margins.pop(0)
+        finish = partial(_finish, progress, min_sqnr_db, has_qconfig=bool(qconfig))
+        if distributed is False or distributed is None:
+            return install(finish(partial(_calibrated, progress, network, batches, prepare_for)))
+        ranks = Ranks(None if distributed is True else distributed)
+        calibrated = calibrate_together(ranks, network, batches, prepare_for)
+        return install(ranks.from_the_first(lambda: finish(lambda: calibrated)))
 
 
-def _takes(prepared: Staged, call: Call) -> bool:
-    if isinstance(prepared, Assembly):
-        return prepared.takes(call)
-    return why_not(prepared, call) is None
+def _calibrated(
+    progress: Progress,
+    model: nn.Module,
+    batches: Any,
+    prepare_for: Callable[[Sequence[Call]], Staged],
+) -> tuple[Staged, Calibration]:
+    task = progress.add_task("Reading batches", total=None)
+    data = Calibration(Forward.of(model), batches)
+
+    def start() -> Staged:
+        progress.update(task, description="Capturing")
+        prepared = prepare_for(data.kept)
+        progress.update(task, description="Calibrating")
+        calibrate(prepared, progress.track(data.kept, task_id=task))
+        return prepared
+
+    prepared = start()
+    for call in data.rest:
+        if takes(prepared, call):
+            calibrate(prepared, [call])
+        else:
+            data.kept.append(call)
+            prepared = start()
+    progress.remove_task(task)
+    return prepared, data
+
+
+def _finish(
+    progress: Progress,
+    min_sqnr_db: float | None,
+    calibrated: Callable[[], tuple[Staged, Calibration]],
+    has_qconfig: bool,
+) -> QuantizedModel:
+    """It makes the calibrated model itself, so as to free it before compiling."""
+    prepared, data = calibrated()
+    task = progress.add_task("", total=None)
+    # Each part is guarded alone, and their errors add up. Only the whole shows by how much.
+    parts = len(prepared.paths) if isinstance(prepared, Assembly) else 1
+    is_in_parts = isinstance(prepared, Assembly) and not prepared.is_whole
+    wanted = FLOOR_DB if min_sqnr_db is None and is_in_parts and not has_qconfig else min_sqnr_db
+    floor, margins = min_sqnr_db, list(_MARGINS_DB)
+    while True:
+        progress.update(task, description="Refining")
+        refined = refine(prepared, data, floor)
+        if wanted is None:
+            del prepared
+        progress.update(task, description="Compiling")
+        fast = convert(refined)
+        reached = fast.report.sqnr_db
+        if wanted is None or reached is None or reached >= wanted:
+            return fast
+        if not margins and min_sqnr_db is None:
+            return fast
+        if not margins:
+            raise OctavoError(
+                f"The quantized model reaches {reached:.1f} dB, but min_sqnr_db is "
+                f"{wanted:g}. Lower it, or leave more layers to Octavo in the qconfig."
+            )
+        floor = wanted + 10 * math.log10(max(1, parts)) + margins.pop(0)
 
 
 @contextmanager

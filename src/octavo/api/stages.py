@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from octavo.accuracy.refine import refine_graph
 from octavo.accuracy.running import prefers_channels_last, with_channels_last
 from octavo.accuracy.samples import set_aside
-from octavo.api.assembly import Assembly
+from octavo.api.assembly import Assembly, why_not
 from octavo.api.batches import MEMORY_LIMIT, Calibration, read_batch
 from octavo.api.lowered import LoweredGraph
 from octavo.api.pretrained import quantized_model
@@ -62,7 +62,7 @@ def prepare(
     calls = [read_batch(forward, batch) for batch in (example_batch, *other_batches)]
     with plain_inference():
         captured = cover(model, calls)
-        check_entries([each.graph for each in _graphs(captured)], mapping)
+        check_entries([each.graph for each in graphs_of(captured)], mapping)
         prepared = _each_graph(captured, lambda x: observe_in_place(x, mapping, backend))
     prepared.meta["samples"] = Samples()
     return prepared
@@ -83,7 +83,7 @@ def prepare_qat(
     `refine`, with no other argument.
     """
     if isinstance(model, Assembly) or stage_of(model):
-        _require(model, "observed")
+        require(model, "observed")
         if example_batch is not None or qconfig or backend != "cpu" or other_batches:
             raise OctavoError("The model is prepared already, so give prepare_qat nothing else.")
         return TrainableModel(copy_sharing_constants(_only_graph(model)), (), is_measured=True)
@@ -106,7 +106,7 @@ def refine(prepared: Staged, data: Any, min_sqnr_db: float | None = None) -> Sta
 
     The last quarter of `data` is set aside from fitting, to measure on.
     """
-    _require(prepared, "observed")
+    require(prepared, "observed")
     check_floor(min_sqnr_db)
     if not isinstance(data, Calibration):  # `quantize` has read and copied its batches already.
         data = Calibration(Forward(prepared.meta["forward"]), data)
@@ -126,7 +126,7 @@ def refine(prepared: Staged, data: Any, min_sqnr_db: float | None = None) -> Sta
 def convert_to_reference(prepared: Staged | TrainableModel) -> Staged:
     """Replace the observers with quantize and dequantize nodes. The result runs in PyTorch."""
     prepared = _after_training(prepared)
-    _require(prepared, "observed")
+    require(prepared, "observed")
     with plain_inference():
         reference = _each_graph(prepared, insert_quant_dequant)
     _close_samples(reference, prepared)
@@ -139,8 +139,8 @@ def convert(prepared: Staged | TrainableModel) -> QuantizedModel:
     The report's SQNR is measured on the last batches that `prepared` was called with.
     """
     prepared = _after_training(prepared)
-    _require(prepared, "observed", "reference")
-    is_observed = any(stage_of(graph) == "observed" for graph in _graphs(prepared))
+    require(prepared, "observed", "reference")
+    is_observed = any(stage_of(graph) == "observed" for graph in graphs_of(prepared))
     reference = convert_to_reference(prepared) if is_observed else prepared
     samples = reference.meta.get("samples")
     with plain_inference():
@@ -166,6 +166,12 @@ def calibrate(prepared: Staged, calls: Iterable[Call]) -> None:
             prepared(*args, **kwargs)
 
 
+def takes(prepared: Staged, call: Call) -> bool:
+    if isinstance(prepared, Assembly):
+        return prepared.takes(call)
+    return why_not(prepared, call) is None
+
+
 def _after_training(prepared: Any) -> Staged:
     inner = unwrapped(prepared)
     return inner.observed() if isinstance(inner, TrainableModel) else prepared
@@ -177,10 +183,10 @@ def _only_graph(staged: Staged) -> CapturedGraph:
             f"Training needs one graph of the model. {' '.join(staged.layout.obstacles)} "
             "Give prepare_qat the submodules, and put the results in their place."
         )
-    return _graphs(staged)[0]
+    return graphs_of(staged)[0]
 
 
-def _graphs(staged: Staged) -> list[CapturedGraph]:
+def graphs_of(staged: Staged) -> list[CapturedGraph]:
     return list(staged.variants()) if isinstance(staged, Assembly) else [staged]
 
 
@@ -199,7 +205,7 @@ def _flat_batches(prepared: Staged, calls: list[Call]) -> dict[nn.Module, list[l
     if isinstance(prepared, CapturedGraph):
         return {prepared: [prepared.flatten(call.args, call.kwargs) for call in calls]}
     batches: dict[nn.Module, list[list[Tensor]]] = defaultdict(list)
-    graphs = _graphs(prepared)
+    graphs = graphs_of(prepared)
     room = {x: MEMORY_LIMIT // (1 if prepared.is_whole else len(graphs)) for x in graphs}
 
     def keep(variant: Any, call: Call) -> Any:
@@ -220,6 +226,6 @@ def _close_samples(later: Staged, earlier: Staged) -> None:
         later.meta["samples"] = samples
 
 
-def _require(staged: Any, *stages: str) -> None:
-    for graph in _graphs(staged):
+def require(staged: Any, *stages: str) -> None:
+    for graph in graphs_of(staged):
         require_stage(graph, *stages)

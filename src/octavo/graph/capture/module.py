@@ -36,7 +36,9 @@ class CapturedGraph(GraphModule):
         if is_calibrating:
             for expected, tensor in zip(self.interface.inputs, tensors, strict=True):
                 check_finite(expected.name, tensor)
-            self._note_extremes(tensors)
+            for index, x in enumerate(tensors):
+                if x.is_floating_point() and x.any():
+                    self.note_extremes(index, [(x.min().item(), x.max().item())])
         result = model_result(self.interface.signature, self.run_apart(tensors))
         if samples:
             samples.add(Call(args, kwargs), result)
@@ -62,13 +64,11 @@ class CapturedGraph(GraphModule):
     def __reduce__(self) -> tuple[Any, ...]:
         return unpack, (CapturedGraph, *pack(self))
 
-    def _note_extremes(self, tensors: Sequence[Tensor]) -> None:
+    def note_extremes(self, index: int, ranges: Sequence[tuple[float, float]]) -> None:
         extremes = self.meta.setdefault("extremes", {})
-        for index, x in enumerate(tensors):
-            if x.is_floating_point() and x.any():
-                seen = [*extremes.get(index, ()), (x.min().item(), x.max().item())]
-                orders = (lambda r: r[0]), (lambda r: -r[1]), (lambda r: max(-r[0], r[1]))
-                extremes[index] = [min(seen, key=order) for order in orders]
+        seen = [*extremes.get(index, ()), *ranges]
+        orders = (lambda r: r[0]), (lambda r: -r[1]), (lambda r: max(-r[0], r[1]))
+        extremes[index] = [min(seen, key=order) for order in orders]
 
     def _blame_inputs(self, tensors: Sequence[Tensor], error: Exception) -> OctavoError:
         """Find the node that fails, and name the inputs that reach it."""

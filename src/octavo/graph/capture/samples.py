@@ -1,6 +1,8 @@
 """The latest calibration calls with their float outputs, on which the final model is measured."""
 
 from collections import deque
+from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -24,13 +26,23 @@ class Samples:
 
     def __init__(self) -> None:
         self.kept: deque[Sample] = deque(maxlen=_MOST_CALLS)
-        self.is_open = True
+        self.is_open, self.seen = True, 0
 
     def add(self, call: Call, result: Any) -> None:
         if self.is_open:
-            self.kept.append(Sample(call.copy(), list(map(own_copy, output_tensors(result)))))
-            while len(self.kept) > 1 and self._bytes() > _MOST_BYTES:
-                self.kept.popleft()
+            self._keep(Sample(call.copy(), list(map(own_copy, output_tensors(result)))))
+
+    def share(self, parts: int) -> dict[int, Sample]:
+        """What one of so many processes gives to `interleaved`: its last calls, by number."""
+        numbers = range(self.seen - 1, self.seen - 1 + _MOST_CALLS // -parts, -1)
+        return dict(zip(numbers, reversed(self.kept), strict=False))
+
+    @classmethod
+    def interleaved(cls, shares: Sequence[dict[int, Sample]]) -> "Samples":
+        merged = cls()
+        for _, sample in sorted((x for each in shares for x in each.items()), key=itemgetter(0)):
+            merged._keep(sample)
+        return merged
 
     def keep_last(self, count: int) -> None:
         while len(self.kept) > count:
@@ -40,8 +52,14 @@ class Samples:
         """Each stage copies its graph. The tensors are never written to, so copies share them."""
         other = Samples()
         other.kept.extend(self.kept)
-        other.is_open = self.is_open
+        other.is_open, other.seen = self.is_open, self.seen
         return other
+
+    def _keep(self, sample: Sample) -> None:
+        self.kept.append(sample)
+        self.seen += 1
+        while len(self.kept) > 1 and self._bytes() > _MOST_BYTES:
+            self.kept.popleft()
 
     def _bytes(self) -> int:
         return sum(call.nbytes() + sum(x.nbytes for x in outputs) for call, outputs in self.kept)
