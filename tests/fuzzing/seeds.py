@@ -12,12 +12,16 @@ from torch import nn
 
 import octavo
 from octavo.program.file import write_program
+from octavo.program.steps import Attention, Product
+
+# Fields to change after lowering, to reach the kernels that they select.
+_HINTS = {"sparse": (Product, {"density": 0.05}), "float_scores": (Attention, {"integer": False})}
 
 
 class Tokens(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.mix = nn.Embedding(10, 8), nn.Linear(8, 8)
+        self.table, self.mix = nn.Embedding(10, 16), nn.Linear(16, 8)
 
     def forward(self, ids, mask):
         x = self.table(ids)[:, None]
@@ -37,8 +41,10 @@ def _models():
     yield "pool", nn.Sequential(conv(3, 8, 3), nn.MaxPool2d(2)), (torch.randn(2, 3, 7, 8),)
     yield "depthwise", conv(8, 8, 3, padding=1, groups=8), (torch.randn(2, 8, 5, 6),)
     yield "winograd", conv(32, 32, 3, padding=1), (torch.randn(2, 32, 5, 6),)
+    yield "sparse", conv(128, 128, 1), (torch.rand(2, 128, 2, 3),)
     yield "transposed", nn.ConvTranspose1d(4, 6, 3, 2, groups=2), (torch.randn(2, 4, 9),)
     yield "tokens", Tokens(), (ids, torch.arange(5) < torch.tensor([[3], [5]]))
+    yield "float_scores", Tokens(), (ids, ids > 2)
     yield "recurrent", nn.RNN(4, 5, nonlinearity="relu"), (torch.randn(3, 2, 4),)
     yield "scatter", Model(scattered), (torch.randn(3, 4),)
 
@@ -50,7 +56,9 @@ def write_seeds(folder):
         prepared = octavo.prepare(model, inputs)
         prepared(*inputs)
         program = replace(octavo.convert(prepared).program, metadata={})
-        write_program(program, folder / f"{name}.safetensors")
+        kind, hints = _HINTS.get(name, (None, {}))
+        steps = (replace(x, **hints) if type(x) is kind else x for x in program.steps)
+        write_program(replace(program, steps=tuple(steps)), folder / f"{name}.safetensors")
         np.savez(folder / f"{name}.npz", *inputs)
     oldest = Path(__file__).parents[1] / "program" / "version_1.safetensors"
     kept = np.load(oldest.with_suffix(".npz"))
