@@ -6,8 +6,7 @@ import math
 import numpy as np
 
 from octavo.engines.cpu.builder import Builder, Index
-from octavo.engines.cpu.runtime import native
-from octavo.engines.cpu.workspace import address
+from octavo.engines.cpu.runtime import address, native
 
 _LANES = 32
 

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
+import numpy as np
+
 from octavo.engines.cpu.builder import IS_X86, Builder, Index, Value, Variable
 from octavo.engines.cpu.compiler import Function, permanent_address
 from octavo.engines.cpu.isa import ISAS
@@ -42,6 +44,12 @@ class Board(IntEnum):
 
 
 _SPINS, _YIELDS = 1000, 3000
+_DATA_FIELD, _int64_at = object.__basicsize__, ctypes.c_int64.from_address
+
+
+def address(array: np.ndarray) -> int:
+    """What `PyArray_DATA` reads, the field after the object's head. `.ctypes` is slow."""
+    return _int64_at(id(array) + _DATA_FIELD).value
 
 
 def native(build: Callable[[], Builder]) -> Callable[[], Callable[..., None]]:

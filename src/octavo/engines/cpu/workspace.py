@@ -7,15 +7,9 @@ import numpy as np
 from octavo.engines.cpu.arena import allocate
 from octavo.engines.cpu.executable import Executable, Plan
 from octavo.engines.cpu.pool import run_job
-from octavo.engines.cpu.runtime import Job
+from octavo.engines.cpu.runtime import Job, address
 
-_DATA_FIELD, _int64_at = object.__basicsize__, ctypes.c_int64.from_address
 _FIRST, _STOP, _FAULT = map(int, (Job.FIRST, Job.STOP, Job.FAULT))  # An enum is slow to look up.
-
-
-def address(array: np.ndarray) -> int:
-    """What `PyArray_DATA` reads, the field after the object's head. `.ctypes` is slow."""
-    return _int64_at(id(array) + _DATA_FIELD).value
 
 
 class Workspace:
