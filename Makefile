@@ -5,7 +5,11 @@ PIP := $(BIN)/python -m pip --quiet
 # For development only. It goes in first, or pip would fetch the newest build with all of CUDA.
 TORCH := torch==2.13.0
 
-.PHONY: demo test bench
+# torchvision needs the torch of its own release, which brings CUDA: some 7 GB in all.
+HEAVY_VENV ?= .venv-heavy
+HEAVY_TORCH := torch==2.14.1 torchvision==0.29.1
+
+.PHONY: demo test test-heavy dist bench
 
 demo: .venv/.hub
 	$(BIN)/python examples/demo.py
@@ -16,6 +20,13 @@ test: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+# timm, torchvision, Ray and the slower examples. ARGS=tests runs the usual tests on that torch.
+test-heavy: $(HEAVY_VENV)/.heavy
+	OMP_NUM_THREADS=1 $(HEAVY_VENV)/bin/pytest $(or $(ARGS),tests/heavy)
+
+dist: .venv/.dev
+	$(BIN)/python -m build
 
 # For example: make bench DATA=~/data ARGS="minilm resnet18 --threads 1"
 bench: .venv/.bench
@@ -28,4 +39,10 @@ $(BIN)/python:
 	$(PIP) install $(TORCH)
 	$(PIP) install $(TORCH) --editable '.[$*]'
 	$(if $(filter dev bench,$*),$(PIP) uninstall --yes openvino-telemetry)
+	touch $@
+
+$(HEAVY_VENV)/.heavy: pyproject.toml
+	$(PYTHON) -m venv $(HEAVY_VENV)
+	$(HEAVY_VENV)/bin/pip --quiet install $(HEAVY_TORCH) --editable '.[heavy]'
+	$(HEAVY_VENV)/bin/pip --quiet uninstall --yes openvino-telemetry
 	touch $@
