@@ -21,7 +21,7 @@ WEIGHT_ONLY, FLOAT = Rung("weight-int8"), Rung("float")
 INT7 = Rung("int7", bounded=True)
 LADDER = INT7, BOUNDED, INT8, INT16, WEIGHT_ONLY, FLOAT
 
-_DENSE = dict(zip(LADDER, (0.7, 1.0, 1.6, 2.0, 3.9, 4.0), strict=True))
+_DENSE = dict(zip(LADDER, (0.7, 1.0, 1.9, 2.0, 3.9, 4.0), strict=True))
 _SHALLOW = _DENSE | {BOUNDED: 1.5}
 _WINOGRAD = _DENSE | {BOUNDED: 0.6, INT8: 0.6}
 _DEPTHWISE = dict(zip(LADDER, (4.0, 4.0, 4.0, 4.5, 5.9, 6.0), strict=True))

@@ -2,9 +2,9 @@
 
 `vpmaddubsw` adds the products of a *pair* of neighbours and saturates; no uint8 input can make it
 do so if `|w0 + w1| <= 128`. Over a block, one 16-bit lane adds a *group* of eight pairs. `vpaddw`
-wraps, so only the lane's final value matters. Seeded with `-zero_point * sum(w)`, it gains
+wraps, so only the lane's final value matters. Seeded with `-zero_point * sum(w)`, it ends as
 `sum((a - zero_point) * w)`, which by Cauchy-Schwarz is at most the product of the two norms.
-A *run* of blocks is added before it is widened, for as long as those products total under 2^15.
+A lane goes on through a *run* of blocks, for as long as that product stays under 2^15.
 
 The weights are measured at load, and the activations as they are read. A tile in which a single
 block is too large takes the 32-bit kernel, which gives the same sums. Weights that break the pair
@@ -16,69 +16,75 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from octavo.engines.cpu import dots
-from octavo.engines.cpu.builder import Value
+from octavo.engines.cpu.builder import Builder, Value
 from octavo.engines.cpu.kernel import Kernel
+from octavo.engines.cpu.runtime import address, native
 from octavo.engines.cpu.strips import BY_32_BITS, BY_64_BITS, BY_HALVES
 from octavo.engines.cpu.tiles import BLOCK, ROWS
 
 _INT16_MAX = 32767
-_GROUP = 16
-_ROUNDING_ROOM = 1 + 2.0**-20
 
 
 class ShortSums:
-    """`panels` are packed int8 weights: [panels, steps, columns] lanes of four bytes."""
+    """`panels` are contiguous packed int8 weights: [panels, steps, columns] lanes of four bytes."""
 
     def __init__(self, panels: np.ndarray, zero_point: int) -> None:
         count, steps, columns = panels.shape
         self.zero_point, self.blocks = zero_point, 4 * steps // BLOCK
         self.note_bytes = 4 * self.blocks
-        self._sums = np.zeros((count, self.blocks + 1, 2 * columns), np.int16)
-        widest, largest = 0, np.zeros(self.blocks, np.int32)
-        at_once = 1 + (1 << 15) // (steps * columns)  # Pieces that stay in cache.
-        for start in range(0, count, at_once):
-            pairs = panels[start : start + at_once].view(np.int16)
-            low, high = (pairs << 8) >> 8, pairs >> 8
-            both, squares = low + high, (low * low + high * high).view(np.uint16)
-            widest = max(widest, both.max(), -both.min())
-            in_groups = len(pairs), self.blocks, BLOCK // 4, 2 * columns
-            both, squares = (
-                x[:, : self.blocks * BLOCK // 4].reshape(in_groups) for x in (both, squares)
-            )
-            if zero_point:
-                both.sum(axis=2, dtype=np.int16, out=self._sums[start : start + at_once, 1:])
-            np.maximum(largest, squares.sum(axis=2, dtype=np.int32).max(axis=(0, 2)), out=largest)
-        self.pairs_fit = widest <= 128
-        self.norms = (np.sqrt(largest) * _ROUNDING_ROOM).astype(np.float32)
+        self._sums = np.zeros((count, self.blocks + 2, 2 * columns), np.int16)
+        largest = np.zeros(self.blocks + 1, np.int32)
+        job = np.array([*map(address, (panels, self._sums, largest)), count, steps, columns])
+        widest = np.zeros(1, np.int16)
+        measure_groups()(address(job), address(widest))
+        self.pairs_fit, self.square_norms = widest[0] <= 128, largest[:-1]
+
+    def column_sums(self) -> np.ndarray:
+        """[panels, columns]."""
+        lanes = self._sums.sum(axis=1, dtype=np.int32)
+        return lanes[:, ::2] + lanes[:, 1::2]
 
     def seeds(self, plain_from: Callable[[int], np.ndarray]) -> np.ndarray:
-        totals = np.cumsum(self._sums, axis=1, dtype=np.int16) * np.int16(-self.zero_point)
-        del self._sums
+        totals = np.cumsum(self._sums[:, :-1], axis=1, dtype=np.int16) * np.int16(-self.zero_point)
         return np.hstack([plain_from(self.blocks * BLOCK), totals.view(np.int32)])
 
     def examine(self, k: Kernel, key: tuple, rows: Sequence[Value], notes: Value) -> Value:
         """Note where each run ends, and say whether every block fits."""
-        norms = k.data((*key, "norms"), lambda: self.norms)
-        note, spent, done = k.variable(notes), k.variable(0), k.variable(0)
-        with k.repeat_until(lambda: done.get().equals(self.blocks) | (spent.get() > _INT16_MAX)):
+        table, is_halved = (
+            k.data((*key, "norms"), lambda: self.square_norms),
+            self.zero_point != 128,
+        )
+
+        def fit(squares: Value, of_weights: Value) -> Value:
+            peak = k.call("llvm.vector.reduce.umax.v16i16", [squares], "int16", 1)
+            bound = (peak.to("int64") & 0xFFFF) * of_weights * (4 if is_halved else 1)
+            return peak.differs(0xFFFF) & (bound <= _INT16_MAX**2)
+
+        note, done, passed = k.variable(notes), k.variable(0), k.variable(k.value(True, "bool"))
+        of_rows, of_weights = k.variable(k.value(0, "int16", 16)), k.variable(0)
+        with k.repeat_until(lambda: done.get().equals(self.blocks) | ~passed.get()):
             block = done.get()
-            norm = self._largest_norm(k, [row + block * BLOCK for row in rows])
-            bound = norm * k.load(norms + 4 * block, "float32")
-            cost = k.emit(f"fptosi {bound} to i64", "int64")  # The sum is whole, so round down.
-            is_full = (spent.get() + cost > _INT16_MAX) & (block > 0)
-            note.set(note.get() + 4 * is_full.to("int64"))
-            spent.set(k.select(is_full, cost, spent.get() + cost))
-            done.set(block + 1)
+            own = (
+                self._square_norms(k, [row + block * BLOCK for row in rows], is_halved),
+                k.load(table + 4 * block, "int32").to("int64"),
+            )
+            run = of_rows.get().intrinsic("uadd.sat", own[0]), of_weights.get() + own[1]
+            goes_on = fit(*run) | block.equals(0)
+            for so_far, longer, anew in zip((of_rows, of_weights), run, own, strict=True):
+                so_far.set(k.select(goes_on.spread(anew.lanes), longer, anew))
+            note.set(note.get() + k.select(goes_on, 0, 4))
             k.store(note.get(), ((block + 1) * BLOCK).to("int32"))
-        return spent.get() <= _INT16_MAX
+            done.set(block + 1)
+            passed.set(fit(*own))
+        return passed.get()
 
-    def _largest_norm(self, k: Kernel, blocks: Sequence[Value]) -> Value:
-        """At least that of any group in the six blocks. Squares are added in saturating uint16.
+    def _square_norms(self, k: Kernel, blocks: Sequence[Value], is_halved: bool) -> Value:
+        """At least those of the groups in six blocks, as uint16 that saturate.
 
-        Distances from any zero point but 128 are halved and rounded up first. That leaves 128 at
-        most, whose square `vpmaddubsw` takes as negative: as uint16, too large and so still safe.
+        A distance from the zero point must be 128 at most, or else be halved, rounding up.
+        `vpmaddubsw` takes the square of 128 as negative: as uint16 too large, and so still safe.
         """
-        squares, is_halved = [], self.zero_point != 128
+        squares = []
         for block in blocks:
             x = k.load(block, "uint8", BLOCK)
             if is_halved:
@@ -89,12 +95,38 @@ class ShortSums:
                 distance = k.call("llvm.abs.v32i8", [x ^ 128, k.value(False, "bool")], "uint8")
             squares.append(dots.avx2_pair_sums(distance, distance))
         a, b, c = (_add_across(squares[i], squares[i + 1], BY_32_BITS) for i in range(0, ROWS, 2))
-        totals = _add_across(
-            _add_across(a, b, BY_64_BITS), _add_across(c, c, BY_64_BITS), BY_HALVES
-        )
-        peak = k.call("llvm.vector.reduce.umax.v16i16", [totals], "int16", 1).to("int32") & 0xFFFF
-        square = k.select(peak.equals(0xFFFF), _GROUP * 128**2, peak) * (4 if is_halved else 1)
-        return square.to("float32").intrinsic("sqrt")
+        first, last = _add_across(a, b, BY_64_BITS), _add_across(c, c, BY_64_BITS)
+        return _add_across(first, last, BY_HALVES)
+
+
+@native
+def measure_groups() -> Builder:
+    """Finds each group's sum, each block's largest squared norm, and the largest sum of a pair.
+
+    A panel's sums start with a row of zeros. The steps after its last block count as one more.
+    """
+    k = Builder("measure_groups", "ptr", "ptr")
+    job, result = k.parameters
+    panels, sums, largest = (k.load(job + 8 * i, "ptr") for i in range(3))
+    count, steps, columns = (k.load(job + 8 * i, "int64") for i in range(3, 6))
+    widest, blocks = k.variable(k.value(0, "int16", 16)), steps // 8
+    with (
+        k.loop(0, count) as panel,
+        k.loop(0, blocks + 1) as block,
+        k.loop(0, 4 * columns, 32) as offset,
+    ):
+        total, square = (k.variable(k.value(0, dtype, 16)) for dtype in ("int16", "int32"))
+        with k.loop(8 * block, k.minimum(8 * block + 8, steps)) as step:
+            pairs = k.load(panels + (panel * steps + step) * 4 * columns + offset, "int16", 16)
+            low, high = pairs << 8 >> 8, pairs >> 8
+            widest.set(k.maximum(widest.get(), k.maximum(low + high, 0 - low - high)))
+            total.set(total.get() + low + high)
+            square.set(square.get() + ((low * low + high * high).to("int32") & 0xFFFF))
+        k.store(sums + (panel * (blocks + 2) + block + 1) * 4 * columns + offset, total.get())
+        peak = largest + 4 * block
+        k.store(peak, k.maximum(k.load(peak, "int32"), square.get().fold(k.maximum)))
+    k.store(result, widest.get().fold(k.maximum))
+    return k
 
 
 def _add_across(a: Value, b: Value, lanes: Sequence[Sequence[int]]) -> Value:

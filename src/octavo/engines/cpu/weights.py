@@ -60,6 +60,8 @@ class PackedWeights:
         def plain_from(first: int) -> np.ndarray:
             """What takes the zero point out of the products from `first` on."""
             seeds = np.zeros((len(self.panels), 1, self.tile.columns), np.int32)
+            if first == 0 and isinstance(self.shortcut, ShortSums):  # It has added most already.
+                return -zero_point * self.shortcut.column_sums()[:, None]
             sums = matrix[..., first:].sum(axis=-1, dtype=np.int32)
             seeds.reshape(len(sums), -1)[:, : self.columns] = -zero_point * sums
             return seeds
