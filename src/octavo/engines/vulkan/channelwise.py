@@ -1,4 +1,4 @@
-"""Pooling and depthwise convolution. A thread, or a team, takes four channels of one position."""
+"""Pooling and depthwise convolution. A thread, or a team, takes some channels of one position."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,13 +8,14 @@ import numpy as np
 from octavo.engines.vulkan.access import address, load, validity
 from octavo.engines.vulkan.expressions import Expressions
 from octavo.engines.vulkan.primitives import cast, primitive
-from octavo.engines.vulkan.shader import RUN, Kernel, Workshop
+from octavo.engines.vulkan.shader import RUN, Kernel, Workshop, is_multiple
 from octavo.engines.vulkan.teams import Fold, Team, lowest, team_size
 from octavo.engines.vulkan.windows import Taps
 from octavo.program.dims import Dim, ceil_divide, fixed, product
 from octavo.program.steps import Pool, Product, total_dtype
 
 _MOST_UNROLLED, _MOST_ALONE = 9, 1024  # Taps.
+_QUAD_BYTES = 16
 
 
 def is_depthwise(step: Product) -> bool:
@@ -31,19 +32,22 @@ class _PoolMaximum(Fold):
 def channelwise_kernel(step: Product | Pool, shop: Workshop) -> Kernel:
     k = Kernel("depthwise" if isinstance(step, Product) else f"pool_{step.op}", shop)
     (rows, channels), kernel, dtype = step.store.view.shape, step.window.kernel, total_dtype(step)
-    count, runs = product(kernel), ceil_divide(channels, RUN)
+    count = product(kernel)
     is_short = isinstance(count, int) and count <= _MOST_ALONE
-    team = Team(k, rows * runs, 1 if is_short else team_size(k, count, rows))
-    row, run = k.unravel(team.item, (rows, runs), shared=True)
-    row, channel, taps = k.pin(row), RUN * k.pin(run), Taps(k, step)
+    # Where the channels allow it, a thread takes all the bytes that one load brings.
+    is_wide = is_short and step.input.dtype == "uint8" and is_multiple(channels, _QUAD_BYTES)
+    width = _QUAD_BYTES if is_wide else RUN
+    parts = ceil_divide(channels, width)
+    team = Team(k, rows * parts, 1 if is_short else team_size(k, count, rows))
+    row, part = k.unravel(team.item, (rows, parts), shared=True)
+    row, channel, taps = k.pin(row), width * k.pin(part), Taps(k, step)
     origin = taps.origin(row)
     weigh = _weigher(k, step) if isinstance(step, Product) else lambda value, *_: value
     if isinstance(step, Pool) and step.op == "max":
-        folds: list[Fold] = [
-            _PoolMaximum(k, "max", dtype, lowest(step.input.dtype)) for _ in range(RUN)
-        ]
+        start = lowest(step.input.dtype)
+        folds: list[Fold] = [_PoolMaximum(k, "max", dtype, start) for _ in range(width)]
     else:
-        folds = [Fold(k, "add", dtype) for _ in range(RUN)]
+        folds = [Fold(k, "add", dtype) for _ in range(width)]
 
     def visit(tap: Sequence[Dim], is_tap: str = "true") -> None:
         index, inside = taps.at(origin, tap, channel)
@@ -59,8 +63,10 @@ def channelwise_kernel(step: Product | Pool, shop: Workshop) -> Kernel:
             visit(k.unravel(number, kernel), k.below(number, count))
     totals = [fold.result(team) for fold in folds]
     is_leader = k.let(f"{k.render(team.member)} == 0")
-    valid = validity(k, channel, channels, team.valid, is_leader)
-    Expressions(k, [step.store]).finish(step.store, row, channel, totals, valid)
+    with k.loop(width // RUN) as run:
+        first, own = channel + RUN * run, [k.choose(totals[i::RUN], run) for i in range(RUN)]
+        valid = validity(k, first, channels, team.valid, is_leader)
+        Expressions(k, [step.store]).finish(step.store, row, first, own, valid)
     return k
 
 

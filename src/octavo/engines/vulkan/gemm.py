@@ -150,21 +150,14 @@ def _sum_in_stages(
 def _finish(
     k: Kernel, operands: Operands, tile: Tile, sums: list[list[str]], row: Dim, run: Dim
 ) -> None:
-    """One copy of the epilogue serves the whole tile. Selecting sums keeps them in registers."""
+    """One copy of the epilogue serves the whole tile."""
     with k.loop(tile.quads) as j:
         own_run = k.pin(run + j * tile.across)
-        column = [_choose(k, choices, j) for choices in zip(*sums, strict=True)]
+        column = [k.choose(choices, j) for choices in zip(*sums, strict=True)]
         lacking = operands.start_run(own_run)
         with k.loop(tile.rows) as i:
-            own_row, total = k.pin(row + i * tile.down), _choose(k, column, i)
+            own_row, total = k.pin(row + i * tile.down), k.choose(column, i)
             bits = k.let(f"bitcast<vec4<i32>>({total}{f' + {lacking}' if lacking else ''})")
             valid = validity(k, RUN * own_run, operands.columns, k.below(own_row, operands.rows))
             totals = [k.let(f"{bits}[{lane}]") for lane in range(RUN)]
             operands.finish(own_row, RUN * own_run, totals, valid)
-
-
-def _choose(k: Kernel, choices: Sequence[str], number: Dim) -> str:
-    chosen = k.read(choices[0])
-    for place, choice in enumerate(choices[1:], 1):
-        chosen = k.read(f"select({chosen}, {choice}, {k.render(number)} == {place})")
-    return chosen

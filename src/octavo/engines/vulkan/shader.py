@@ -216,6 +216,13 @@ class Kernel:
         self.groups = ceil_divide(count, self.threads)
         return self.index(f"group * {self.threads} + thread")
 
+    def choose(self, choices: Sequence[str], number: Dim) -> str:
+        """`choices[number]`. An array with such an index would leave the registers for memory."""
+        chosen = self.read(choices[0])
+        for place, choice in enumerate(choices[1:], 1):
+            chosen = self.read(f"select({chosen}, {choice}, {self.render(number)} == {place})")
+        return chosen
+
     def both(self, *conditions: str) -> str:
         return self.let(" & ".join(x for x in conditions if x != "true") or "true")
 
