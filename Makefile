@@ -9,7 +9,7 @@ TORCH := torch==2.13.0
 HEAVY_VENV ?= .venv-heavy
 HEAVY_TORCH := torch==2.14.1 torchvision==0.29.1
 
-.PHONY: demo test test-heavy dist bench
+.PHONY: demo test test-heavy dist bench vulkan
 
 demo: .venv/.hub
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,11 @@ dist: .venv/.dev
 # For example: make bench DATA=~/data ARGS="minilm resnet18 --threads 1"
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.race $(ARGS) $(if $(DATA),--data $(DATA))
+
+# The Vulkan engine's tests, checks and race, on whatever adapter there is.
+vulkan: .venv/.dev .venv/.bench
+	OCTAVO_REQUIRE_VULKAN=1 $(BIN)/pytest tests/vulkan
+	$(BIN)/python -m benchmarks.vulkan $(ARGS) $(if $(DATA),--data $(DATA))
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,7 @@
 """A convolutional net on ncnn's Vulkan back end, in float or in int8.
 
-PyPI has none of ncnn's converters to int8, so this writes its two files as they would: batch norms
-folded, activations fused, weights per channel, and requantizing between neighbouring convolutions.
+ncnn's Python package has no converter to int8, so this writes its two files: batch norms folded,
+activations fused, weights per channel, and requantizing between neighbouring convolutions.
 """
 
 import tempfile
