@@ -9,9 +9,10 @@ import mmap
 
 import numpy as np
 
-from octavo.engines.cpu.kernel import LINE
+from octavo.engines.cpu.kernel import LINE, NODES_PER_STEP
 from octavo.engines.cpu.pool import run_job
 from octavo.engines.cpu.runtime import Entry, Job
+from octavo.engines.faults import failed_check
 from octavo.program.dims import evaluate
 from octavo.program.program import input_buffer
 
@@ -62,6 +63,7 @@ def run_fenced(engine, inputs, side):
             scratch = fenced_rows(plan.threads, evaluate(step.scratch_size, sizes), side)
             job[[Job.SCRATCH, Job.SCRATCH_STRIDE]] = scratch.ctypes.data, scratch.strides[0]
             run_job(job.ctypes.data, plan.threads)
-            assert job[Job.FAULT] == -1, f"a check failed in step {index}"
+            if job[Job.FAULT] >= 0:
+                raise failed_check(program, *divmod(job[Job.FAULT], NODES_PER_STEP), inputs, sizes)
     outputs = zip(program.outputs, plan.outputs, strict=True)
     return [memory[output.buffer].reshape(shape) for output, (_, shape, _) in outputs]

@@ -63,6 +63,18 @@ def test_an_output_that_is_not_filled_shows_nothing_of_the_heap():
         assert engine().sum() == 3
 
 
+def test_a_temporary_that_is_not_filled_shows_nothing_of_an_earlier_call():
+    builder = ProgramBuilder([Input("x", "uint8", (length := symbol("n"),))])
+    temporary, output = (builder.temporary("uint8", (9,)) for _ in range(2))
+    part = Store(temporary.narrow(0, 0, length), load(builder.inputs[0]))
+    builder.steps += [
+        Loop("", (length,), (part,)),
+        Loop("", (9,), (Store(output, load(temporary)),)),
+    ]
+    engine = create_engine(builder.finish([output]))
+    assert [engine(np.ones(count, np.uint8)).sum() for count in (9, 2, 0)] == [9, 2, 0]
+
+
 def test_each_size_limit_is_named():
     def refused(message, *steps):
         with pytest.raises(octavo.OctavoError, match=f"too large.*{message}"):

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from octavo.program.dims import Dim, typical
+from octavo.program.dims import Dim, exact_quotient, product, typical
 from octavo.program.program import Program
-from octavo.program.steps import reads, writes
+from octavo.program.steps import Attention, Product, reads, writes
+from octavo.program.verify import extent
 from octavo.program.views import ITEM_SIZES
 
 
@@ -46,3 +47,21 @@ def _take_slot(free: list[dict[str, Dim]], size: int) -> dict[str, Dim]:
         return {}
     misfits = [abs(max(map(typical, set(slot.values()))) - size) for slot in free]
     return free.pop(min(reversed(range(len(free))), key=misfits.__getitem__))
+
+
+def filled_buffers(program: Program) -> set[str | None]:
+    """The temporaries of which the first step to write any element surely writes them all."""
+    is_filled: dict[str | None, bool] = {}
+    for step in program.steps:
+        may_skip = isinstance(step, Product | Attention) and step.live is not None
+        for view in writes(step):
+            if view.buffer not in is_filled:
+                size = program.temporaries[str(view.buffer)].size
+                is_filled[view.buffer] = (
+                    not may_skip
+                    and product(view.shape) == size
+                    and isinstance(ratio := exact_quotient(extent(step), size), int)
+                    and ratio > 0  # So the step is skipped only if the buffer is empty.
+                    and view.permute(view.axis_order()).is_contiguous()
+                )
+    return {name for name, holds in is_filled.items() if holds}

@@ -15,8 +15,7 @@ from octavo.errors import OctavoError
 from octavo.program import dims, limits
 from octavo.program.accumulators import input_reach, sums_fit
 from octavo.program.dims import Condition, Dim, Shape, product
-from octavo.program.expr import OPS, ROW_OPS, Expr, varying
-from octavo.program.functions import LARGEST
+from octavo.program.expr import ROW_OPS, varying
 from octavo.program.program import Program
 from octavo.program.steps import (
     Attention,
@@ -37,8 +36,8 @@ from octavo.program.steps import (
 )
 from octavo.program.structure import slots
 from octavo.program.views import ITEM_SIZES, View
+from octavo.program.well_typed import holds, is_well_typed
 
-_INTEGERS = {x: range(np.iinfo(x).min, np.iinfo(x).max + 1) for x in ITEM_SIZES if "int" in x}
 _PRODUCT_DTYPES = {
     ("uint8", "int8"),
     ("int16", "int8"),
@@ -73,19 +72,6 @@ def verify(program: Program) -> list[Obligation]:
         verifier.check_outputs()
         _proofs[program] = list(verifier.obligations.values())
     return _proofs[program]
-
-
-def is_filled(program: Program, buffer: str) -> bool:
-    """True only if one step surely writes every element of this temporary."""
-    size = program.temporaries[buffer].size
-    return any(
-        product(view.shape) == size == extent(step)
-        and view.permute(view.axis_order()).is_contiguous()
-        for step in program.steps
-        if not isinstance(step, Scatter) and getattr(step, "live", None) is None
-        for view in writes(step)
-        if view.buffer == buffer
-    )
 
 
 class _Verifier:
@@ -224,7 +210,7 @@ class _Verifier:
     def check_value(self, store: Store, shape: Shape, total: str | None, totals: int = 1) -> None:
         self.need(store.value.dtype == store.view.dtype, "a value is stored as another dtype")
         for node in store.nodes:
-            if not _is_well_typed(node, shape, total):
+            if not is_well_typed(node, shape, total):
                 self.need(False, f"a {node.op!r:.40} node is ill-formed")
             self.need(total is None or node.op not in ROW_OPS, "an epilogue reduces")
             self.need(node.op != "total" or node.number in range(totals), "there is no such total")
@@ -276,7 +262,7 @@ class _Verifier:
         if dtype == "float32":
             self.need(step.zero_point == 0, "floats have a zero point")
         else:
-            self.need(_holds(dtype, step.zero_point), "the zero point is outside its dtype")
+            self.need(holds(dtype, step.zero_point), "the zero point is outside its dtype")
             self.need(sums_fit(weight, input_reach(dtype, step.zero_point)), "a sum can overflow")
 
     def check_pool(self, step: Pool) -> None:
@@ -342,33 +328,3 @@ class _Verifier:
         self.need(value.dtype == output.dtype, "a value is stored as another dtype")
         self.need(not (step.accumulate and value.dtype == "bool"), "bools are added")
         self.need(self.written[output.buffer] > 1, "the output is not filled first")
-
-
-def _holds(dtype: str, number: float) -> bool:
-    if dtype == "float32":
-        return not LARGEST < abs(number) < math.inf
-    if dtype == "bool":
-        return number in (0, 1)
-    return isinstance(number, int) and number in _INTEGERS[dtype]
-
-
-def _is_well_typed(node: Expr, shape: Shape, total: str | None) -> bool:
-    dtypes = [arg.dtype for arg in node.args]
-    if node.dtype not in ITEM_SIZES or (node.view is None) == (node.op in ("load", "gather")):
-        return False
-    if node.view is not None:
-        indexed = len(dtypes) > 0 and node.view.buffer is not None
-        return (
-            (node.view.dtype, node.view.shape[: len(shape)]) == (node.dtype, shape)
-            and dtypes == ["int64"] * (len(node.view.shape) - len(shape))
-            and (indexed if node.op == "gather" else not dtypes)
-        )
-    if node.op not in OPS:
-        constant = node.op == "const" and _holds(node.dtype, node.number)
-        return not dtypes and (constant or (node.op == "total" and node.dtype == total))
-    rule = OPS[node.op]
-    if not dtypes or dtypes != ["bool"] * rule.conditions + [dtypes[-1]] * rule.arity:
-        return False
-    if node.op == "bitcast":
-        return {node.dtype, dtypes[-1]} == set(rule.dtypes)
-    return dtypes[-1] in rule.dtypes and (rule.result or dtypes[-1]) in ("any", node.dtype)

@@ -36,12 +36,12 @@ from octavo.engines.cpu.recurrence import recurrence_kernel
 from octavo.engines.cpu.runtime import Entry
 from octavo.engines.cpu.scatter import scatter_kernel
 from octavo.engines.cpu.twins import pattern
-from octavo.engines.slots import assign_slots
+from octavo.engines.slots import assign_slots, filled_buffers
 from octavo.program.dims import Dim, Sizes, evaluate
 from octavo.program.program import Program, input_buffer
 from octavo.program.steps import Attention, Loop, MatMul, Pool, Recurrence, Scatter, Step, reads
 from octavo.program.stored import StoredConstants
-from octavo.program.verify import extent, is_filled
+from octavo.program.verify import extent
 
 
 def generate(step: Step, shop: Workshop, index: int) -> Kernel:
@@ -89,6 +89,13 @@ class Compiled(NamedTuple):
         return self._replace(arguments=arguments)
 
 
+class _Slot(NamedTuple):
+    """`members` are its temporaries in order of use: their sizes, and whether they are filled."""
+
+    members: list[tuple[Dim, bool]]
+    places: list[int]
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """Everything about a call that follows from the input sizes.
@@ -96,6 +103,7 @@ class Plan:
     `places` holds an address for each buffer, or where `in_arena` is 1 an offset into the arena.
     `memory_size` covers the arena, the threads' scratch and their counters. Each of `stretches` is
     the first step of a native call and the one after its last. Each output has its allocator.
+    `unwritten` are the parts of the arena that a step might read before any has written them.
     """
 
     sizes: Sizes
@@ -105,6 +113,7 @@ class Plan:
     scratch_size: int
     memory_size: int
     threads: int
+    unwritten: list[slice]
     stretches: tuple[tuple[int, int], ...]
     outputs: tuple[tuple[Callable[..., np.ndarray], tuple[int, ...], np.dtype], ...]
 
@@ -122,12 +131,16 @@ class Executable:
         self.kernels = [step.facts for step in self.steps]
         self._extents = [*map(extent, program.steps)]
         self._fill_table()
+        filled = filled_buffers(program)
         self._slots = [
-            (set(slot.values()), [self._place(name) for name in slot])
+            _Slot(
+                [*dict.fromkeys((size, name in filled) for name, size in slot.items())],
+                [*map(self._place, slot)],
+            )
             for slot in assign_slots(program)
         ]
         self.in_arena = np.zeros(len(self.places), np.int64)
-        self.in_arena[[place for _, places in self._slots for place in places]] = 1
+        self.in_arena[[place for slot in self._slots for place in slot.places]] = 1
         self._addresses = np.zeros(len(self.places), np.int64)
         for buffer, place in self.places.items():
             if isinstance(buffer, str) and buffer in program.constants:
@@ -135,9 +148,7 @@ class Executable:
             if buffer in self.arrays:
                 self._addresses[place] = self.arrays[buffer].ctypes.data
         # An output that the steps might not fill must not show what the process had there before.
-        self._allocators = [
-            np.empty if is_filled(program, x.buffer) else np.zeros for x in program.outputs
-        ]
+        self._allocators = [np.empty if x.buffer in filled else np.zeros for x in program.outputs]
         self._release(program.constants.keys() - self.places.keys())
         if isinstance(program.constants, StoredConstants):
             return_free_memory()
@@ -207,7 +218,7 @@ class Executable:
         threads = min(threads, max([1, *(split.tasks for split in splits if split.shared)]))
         running = (step for step, split in zip(self.steps, splits, strict=True) if split.tasks)
         scratch_size = max([0, *(size(step.scratch_size) for step in running)])
-        slot_sizes = [round_up(max(map(size, members)), LINE) for members, _ in self._slots]
+        slot_sizes = [round_up(max(size(n) for n, _ in x.members), LINE) for x in self._slots]
         arena_size, counters = sum(slot_sizes), len(splits) * (threads + 1) * LINE
         memory_size = arena_size + threads * scratch_size + counters
         outputs = tuple(
@@ -224,11 +235,25 @@ class Executable:
             rows[:, Entry.TASKS], table[self._spans], rows[:, Entry.SHARED] = zip(
                 *splits, strict=True
             )
-        for (_, slot_places), start in zip(self._slots, accumulate([0, *slot_sizes]), strict=False):
-            places[slot_places] = start
+        unwritten: list[slice] = []
+        for slot, start in zip(self._slots, accumulate([0, *slot_sizes]), strict=False):
+            places[slot.places], written = start, 0
+            for member, is_filled in slot.members:
+                if size(member) > written and not is_filled:
+                    unwritten.append(slice(start + written, start + size(member)))
+                written = max(written, size(member))
         stretches = budget.stretches(sizes)
         return Plan(
-            sizes, table, places, arena_size, scratch_size, memory_size, threads, stretches, outputs
+            sizes,
+            table,
+            places,
+            arena_size,
+            scratch_size,
+            memory_size,
+            threads,
+            unwritten,
+            stretches,
+            outputs,
         )
 
 

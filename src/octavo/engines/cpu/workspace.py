@@ -25,6 +25,8 @@ class Workspace:
         """Returns the code of the first check that failed, or -1."""
         if plan is not self.plan:
             self._adopt(plan)
+        for part in plan.unwritten:  # Or a crafted model could read what an earlier call left.
+            self.memory[part] = 0
         job, places = self.job, self.places
         for index, place in enumerate(self.edges):
             places[place] = address(arrays[index])
