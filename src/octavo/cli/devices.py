@@ -40,11 +40,11 @@ def devices() -> None:
     show(
         Table(("Detected", ""), facts, ("Detected", "")),
         "",
+        _adapters(),
+        "",
         Table(("Will be used", ""), choices, ("Will be used", "")),
         "",
         Table([*rows[0]], [[row.get(name, "") for name in rows[0]] for row in rows]),
-        "",
-        _adapters(),
     )
 
 

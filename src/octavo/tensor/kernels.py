@@ -24,6 +24,7 @@ from octavo.tensor.qparams import QParams
 
 _PARAMS = ["float32", "int32"]
 
+Ints = tuple[int, ...]
 Spans = tuple[bool, ...]
 """For each axis of the result, whether an operand has it. Along the others it is repeated."""
 
@@ -42,19 +43,12 @@ def run_dequantize(integers: Data, params: QParams, device: str) -> Data:
 
 def run_binary(op: str, a: Data, b: Data, params: Sequence[QParams], device: str) -> Data:
     """The operands broadcast. `params` are per tensor: theirs, then the result's."""
-    shape, (left, right, result) = np.broadcast_shapes(a.shape, b.shape), params
-    padded = ((1,) * (len(shape) - x.ndim) + x.shape for x in (a, b))
-    # Neighbouring axes that broadcast alike count as one.
-    axes = [((m == n, k == n), n) for m, k, n in zip(*padded, shape, strict=True) if n != 1]
-    merged = [
-        (has, math.prod(size for _, size in group))
-        for has, group in itertools.groupby(axes, operator.itemgetter(0))
-    ] or [((True, True), 1)]
-    spans = tuple(zip(*(has for has, _ in merged), strict=True))
-    tensors = [x.reshape([n for has, n in merged if has[i]] or 1) for i, x in enumerate((a, b))]
+    left, right, result = params
+    shape, spans, merged = _broadcasting(a.shape, b.shape)
+    tensors = a.reshape(merged[0]), b.reshape(merged[1])
     numbers = (*left[:2], *right[:2], 1 / result.scale, result.zero_point)
     engine = _binary(op, left.dtype, right.dtype, result.dtype, spans, device)
-    return run(engine, [*tensors, *map(np.atleast_1d, numbers)]).reshape(shape)
+    return run(engine, [*tensors, *(x.reshape(1) for x in numbers)]).reshape(shape)
 
 
 def run_take(x: Data, places: np.ndarray, axis: int, device: str) -> Data:
@@ -65,6 +59,18 @@ def run_take(x: Data, places: np.ndarray, axis: int, device: str) -> Data:
     source = x.reshape(math.prod(before), x.shape[axis], math.prod(after))
     result = run(_taker(x.dtype.name, not after, device), [source, places])
     return result.reshape(*before, len(places), *after)
+
+
+@functools.lru_cache(256)
+def _broadcasting(*shapes: Ints) -> tuple[Ints, tuple[Spans, ...], list[Ints]]:
+    """The result's shape, then the operands' spans and shapes once like axes are merged."""
+    shape = np.broadcast_shapes(*shapes)
+    padded = ((1,) * (len(shape) - len(own)) + own for own in shapes)
+    axes = [((m == n, k == n), n) for m, k, n in zip(*padded, shape, strict=True) if n != 1]
+    groups = itertools.groupby(axes or [((True, True), 1)], operator.itemgetter(0))
+    merged = [(has, math.prod(size for _, size in group)) for has, group in groups]
+    spans = tuple(zip(*(has for has, _ in merged), strict=True))
+    return shape, spans, [tuple(n for has, n in merged if has[i]) or (1,) for i in range(2)]
 
 
 def _by_channel(
@@ -96,7 +102,7 @@ def _dequantizer(dtype: QDType, spans: Spans, device: str) -> Engine:
 
 @functools.cache
 def _binary(
-    op: str, left: QDType, right: QDType, result: QDType, spans: tuple[Spans, Spans], device: str
+    op: str, left: QDType, right: QDType, result: QDType, spans: tuple[Spans, ...], device: str
 ) -> Engine:
     def compute(a: Expr, b: Expr, *params: Expr) -> Expr:
         exact = getattr(operator, op)(_value(a, *params[:2]), _value(b, *params[2:4]))
