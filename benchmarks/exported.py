@@ -36,10 +36,10 @@ def measure(work: Workload, saved: Path, folder: Path, options: argparse.Namespa
     batches = work.task.evaluation(limit=options.samples)
     with torch.inference_mode():
         expected = [main_output(work.model(**batch)).numpy() for batch in batches]
-    timed = to_arrays(work.task.full_batch(1, work.task.usual_size))
+    (timed,) = to_arrays([work.task.full_batch(1, work.task.usual_size)])
     times = median_seconds({name: partial(run, timed) for name, run in runs.items()}, rounds=3)
     for name, run in runs.items():
-        decibels = sqnr_db(expected, [run(to_arrays(batch)) for batch in batches])
+        decibels = sqnr_db(expected, [run(arrays) for arrays in to_arrays(batches)])
         print(f"  {name:12} {decibels:5.1f} dB {1000 * times[name]:6.1f} ms", flush=True)
 
 

@@ -46,8 +46,6 @@ def quantize(
     say(f"Calibrating on {calibrated_on}")
     batches = make_batches(source, encoder, len(chosen))
     fast = octavo.quantize(source.model, batches, min_sqnr_db=min_sqnr_db)
-    if program := fast.program:  # With none, `save` names what is left to PyTorch.
-        labels = list(source.labels)
-        program.metadata.update(source=source.name, calibration=calibrated_on, labels=labels)
+    fast.metadata.update(source=source.name, calibration=calibrated_on, labels=list(source.labels))
     fast.save(output)
     inspect(output)
