@@ -3,8 +3,9 @@
 import ctypes
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
@@ -28,12 +29,16 @@ def initialize() -> None:
     llvm.initialize_native_asmparser()
 
 
+def _unlocked(name: str) -> Callable[..., Any]:
+    """A slow call into LLVM without llvmlite's global lock, which LLVM does not need while each
+    thread has a context and a machine of its own."""
+    locked = getattr(ffi.lib, f"LLVMPY_{name}")
+    return getattr(locked, "_cfn", locked)
+
+
 def object_code(ir: str, isa: Isa) -> bytes:
-    """`TargetMachine.emit_object` without llvmlite's global lock, which LLVM does not need while
-    each thread has a context and a machine of its own."""
-    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
     with _optimized(ir, isa) as (machine, module), ffi.OutputString() as error:
-        if not (buffer := getattr(locked, "_cfn", locked)(machine, module, 1, error)):
+        if not (buffer := _unlocked("TargetMachineEmitToMemory")(machine, module, 1, error)):
             raise RuntimeError(str(error))
     start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
     code = ctypes.string_at(start, size)
@@ -70,7 +75,8 @@ def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+    _unlocked("RunNewModulePassManager")(passes, module, builder)
     NewPassManager._dispose(passes)  # In llvmlite 0.50 another base class hides it from `close`.
     passes.detach()
 
