@@ -6,6 +6,7 @@ import runpy
 import socket
 import subprocess
 import sys
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -79,3 +80,8 @@ def test_a_model_that_has_run_serves_in_a_pool(fast, method):
     with multiprocessing.get_context(method).Pool(1) as pool:
         actual = pool.map_async(fast, BATCHES).get(timeout=120)
     assert all(map(torch.equal, actual, expected))
+
+
+def test_sending_a_model_holds_no_file_open_for_each_weight(fast):
+    ForkingPickler.dumps(twin := copy.deepcopy(fast))
+    assert not any(tensor.is_shared() for tensor in twin.reference.buffers())

@@ -91,7 +91,8 @@ def test_a_floor_raises_the_precision():
     [
         (lambda m, x: m.first(x.mul_(2)), "writes to its input"),
         (lambda m, x: (m.first(x), x[0]), "view of its input"),
-        (lambda m, x: m.first(x) * m.count.add_(1), "changes its attribute"),
+        (lambda m, x: m.first(x) * m.count.add_(1), "changes its attribute .*count"),
+        (lambda m, x: nn.functional.dropout(m.first(x), 1e-9), "random"),
     ],
 )
 def test_a_region_with_side_effects_stays_in_pytorch(body, cause):

@@ -23,6 +23,7 @@ from octavo.api.stages import calibrate, check_floor, convert
 from octavo.config.qconfig import QConfig, QConfigMapping
 from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Call, Forward
+from octavo.graph.capture.constants import is_random
 from octavo.graph.capture.exported import ReplayedModel
 from octavo.graph.capture.pipeline import capture_forward
 from octavo.graph.insert_observers import insert_observers
@@ -158,6 +159,8 @@ class _Region:
         graph = capture_forward(model, call, "")
         if any(map(_shows_an_input, graph.graph.output_node().all_input_nodes)):
             raise OctavoError("it returns a view of its input, which later code may write to")
+        if any(map(is_random, graph.graph.nodes)):
+            raise OctavoError("it draws random numbers, as dropout does unless you call eval()")
         # `refine` would fit the weights to this one call, which is often a made-up warm-up.
         for qconfig, target in _LADDER:
             prepared: Any = insert_observers(graph, qconfig, target)
@@ -176,13 +179,14 @@ class _Bound(ReplayedModel):
         self.data, self.sizes = region.data, region.sizes
         self.numbers = {place: _plain(inputs[place]) for place in region.numbers}
         self.boxed = {place for place in region.numbers if isinstance(inputs[place], Tensor)}
-        for place in region.held:
-            self.register_buffer(f"held_{place}", inputs[place].detach())
-        self.held, self.graph = region.held, _Shared(region.graph)
+        names = [node.name for node in region.graph.graph.find_nodes(op="placeholder")]
+        self.held, self.graph = {x: f"_{names[x]}" for x in region.held}, _Shared(region.graph)
+        for place, name in self.held.items():
+            self.register_buffer(name, inputs[place].detach())
 
     def forward(self, *data: Tensor) -> Any:
         values: dict[int, Any] = self.numbers | dict(zip(self.data, data, strict=True))
-        values |= {place: getattr(self, f"held_{place}") for place in self.held}
+        values |= {place: getattr(self, name) for place, name in self.held.items()}
         values |= {place: values[x].shape[axis] for place, (x, axis) in self.sizes.items()}
         values |= {place: _Boxed(values[place]) for place in self.boxed}
         return self.replay(self.graph.module, [values[place] for place in sorted(values)])

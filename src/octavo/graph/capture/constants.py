@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+_WITH_DROPOUT = ("scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu")
+
 
 class Constants:
     """Holds the value of each `get_attr` node until the graph gets its module.
@@ -84,12 +86,15 @@ class Constants:
                 self.graph.erase_node(node)
 
 
+def is_random(node: Node) -> bool:
+    """Attention and the recurrent layers are tagged so for a dropout that eval mode turns off."""
+    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_tagged and name not in _WITH_DROPOUT
+
+
 def _is_pure(node: Node) -> bool:
-    tags = getattr(node.target, "tags", ())
-    if node.op != "call_function":
-        return False
-    is_attention = node.target is torch.ops.aten.scaled_dot_product_attention.default
-    return is_attention or torch.Tag.nondeterministic_seeded not in tags
+    return node.op == "call_function" and not is_random(node)
 
 
 def _substitute(arguments: Any, node: Node, value: Any) -> Any:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
@@ -31,8 +32,18 @@ def pack(module: GraphModule) -> tuple[Any, ...]:
         arguments = map_arg((node.args, node.kwargs), _name_of)
         nodes.append((node.op, target, arguments, node.name, node.meta))
         if node.op in ("get_attr", "call_module"):
-            attributes[node.target] = reduce(getattr, node.target.split("."), module)
+            attributes[node.target] = _as_array(reduce(getattr, node.target.split("."), module))
     return nodes, attributes, module.meta
+
+
+def _as_array(value: Any) -> Any:
+    """Between processes, torch would keep a file open for each tensor, and run out of them."""
+    return value.numpy() if type(value) is torch.Tensor and value.is_cpu else value
+
+
+def _as_tensor(value: Any) -> Any:
+    is_array = isinstance(value, np.ndarray)
+    return torch.from_numpy(np.require(value, requirements="W")) if is_array else value
 
 
 def unpack(
@@ -48,6 +59,6 @@ def unpack(
         )
         made[_NodeName(name)] = node = graph.create_node(op, target, args, kwargs, name)
         node.meta = node_meta
-    module = cls(attributes, graph, cls.__name__)
+    module = cls({name: _as_tensor(x) for name, x in attributes.items()}, graph, cls.__name__)
     module.meta = meta
     return module
