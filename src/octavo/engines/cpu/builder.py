@@ -355,10 +355,12 @@ class Builder:
             point = [place.get() for place in places]
             yield index, point
             carry = self.value(1)
-            for place, value, size in reversed(list(zip(places, point, sizes, strict=True))):
+            for place, value, size in list(zip(places, point, sizes, strict=True))[:0:-1]:
                 wraps = (value + carry).equals(size)
                 place.set(self.select(wraps, 0, value + carry))
                 carry = wraps.to("int64")
+            if places:
+                places[0].set(point[0] + carry)
 
     def unravel(self, index: Index, sizes: Sequence[Index]) -> list[Value]:
         point, rest = [], self.value(index)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from octavo.engines.cpu.bands import FEWEST_ROWS, Band, LiveBand, most_rows
-from octavo.engines.cpu.builder import Value
+from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.strips import CHUNK
 from octavo.engines.cpu.tiles import ROWS, Matrix, tile_rows
@@ -55,8 +55,10 @@ class _Gemm:
             self.band.gather()
             self.examine_band()
         k.charge(Phase.PACK)
+        column = slab_index * self.slab
+        width = slab_columns(k, weights.columns, self.slab, column)
         with tile_rows(k, self.band.count) as (number, row, rows):
-            self.multiply(number, row, rows, slab_index * self.slab)
+            self.multiply(number, row, rows, column, width)
 
     def examine_band(self) -> None:
         k, band, shortcut = self.k, self.band, self.weights.shortcut
@@ -68,10 +70,9 @@ class _Gemm:
                 verdict = self.verdicts.row(number)
                 k.store(verdict, shortcut.examine(k, self.key, lines, verdict + 4))
 
-    def multiply(self, number: Value, row: Value, rows: Value, column: Value) -> None:
+    def multiply(self, number: Value, row: Value, rows: Value, column: Value, width: Index) -> None:
         k, band, weights, tile = self.k, self.band, self.weights, self.weights.tile
         columns = weights.columns
-        width = slab_columns(k, columns, self.slab, column)
         panel = self.group * (len(weights.panels) // self.step.groups) + column // tile.columns
         panels = k.data((*self.key, "panels"), lambda: weights.panels) + panel * self.panel_bytes
         function, verdict = tile.address(k), self.verdicts.row(number)

@@ -1,15 +1,15 @@
 """The kernel of a Loop step: pointwise ops, broadcasts, strided copies, gathers and reductions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from octavo.engines.cpu.builder import Index, Value
-from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, split_evenly
+from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, split_evenly
 from octavo.engines.cpu.rows import Row, Rows, emit_rows, strips
 from octavo.engines.cpu.strips import CHUNK, Strip, view_strip
 from octavo.engines.cpu.tiles import Matrix
-from octavo.program.dims import Dim, ceil_divide, product, typical
+from octavo.program.dims import Dim, ceil_divide, fixed, product, typical
 from octavo.program.expr import REDUCTIONS, ROW_OPS, const
 from octavo.program.steps import Loop, expressions, reads, writes
 from octavo.program.views import ITEM_SIZES
@@ -56,8 +56,11 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
             flag = (
                 k.load(k.element(step.live, point), "bool") if step.live else k.value(True, "bool")
             )
+            sources = strips(k, values, point, inner)
+            if reduces and together == _MOST_TOGETHER:
+                _fetch_ahead(k, sources.values(), fixed(length))
             with k.when(flag if live else ~flag):
-                yield Row(elements, strips(k, values, point, inner), targets, multiple, slot)
+                yield Row(elements, sources, targets, multiple, slot)
 
     if step.live:
         zeros = [const(0, value.dtype) for value in values]
@@ -75,6 +78,15 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
 
     k.schedule = schedule
     return k
+
+
+def _fetch_ahead(k: Kernel, sources: Iterable[Strip], length: int) -> None:
+    """Short rows are read in bursts, between which the CPU would stop fetching by itself."""
+    for strip in sources:
+        if strip.start.dtype == "ptr" and isinstance(strip.stride, int) and strip.stride == 1:
+            size = length * ITEM_SIZES[strip.dtype]
+            for offset in range(0, size, LINE):
+                k.prefetch(strip.start + 2 * _MOST_TOGETHER * size + offset)
 
 
 def _colour_axis(step: Loop, loops: dict[int, Dim]) -> int | None:

@@ -18,6 +18,7 @@ from octavo.program.dims import Dim, ceil_divide
 from octavo.program.expr import CHECKS, REDUCTIONS, Expr, nodes, varying
 from octavo.program.views import ITEM_SIZES
 
+_FEWEST_AT_ONCE = 6
 _LONGEST_WIDE = 20  # Nodes. Longer expressions have no registers to spare.
 
 
@@ -112,8 +113,12 @@ class _Writer:
         }
         roots.append([self.values[x] for x, level in self.stored_in.items() if level == last])
         passes = self.plan_passes(roots)
+        k, visited = self.k, self.k.scratch(CHUNK) if reductions else None
         for level, group in enumerate(reductions):
+            assert visited is not None and self.rows.most <= CHUNK
+            k.store(visited, k.value(False, "bool", CHUNK))
             with self.rows.visit() as self.row:
+                k.store(visited + self.row.slot, k.value(True, "bool"))
                 for node, result in self.write_pass(level, passes[level], group).items():
                     self.keep(node, result)
             later = (node for work in passes[level + 1 :] for node, _ in work)
@@ -123,14 +128,32 @@ class _Writer:
                 if node not in self.varying and self.levels[node] == level + 1
             ]
             if steady := [node for node in dict.fromkeys(steady) if node not in self.kept]:
-                with self.rows.visit() as self.row:
-                    scalars = self.scalars(steady)
-                    for node in steady:
-                        self.keep(node, scalars[node])
+                self.write_steady(steady, visited)
         if reducing is not None:
             self.k.charge(reducing)
         with self.rows.visit() as self.row:
             self.write_pass(last, passes[-1], [])
+
+    def write_steady(self, steady: list[Expr], visited: Value) -> None:
+        """Work out what the last reductions settle: for all the rows at once, if no view is read."""
+        k, needed = self.k, nodes(steady, self.kept.__contains__)
+        if self.rows.most < _FEWEST_AT_ONCE or any(x.view and x not in self.kept for x in needed):
+            with self.rows.visit() as self.row:
+                scalars = self.scalars(steady)
+                for node in steady:
+                    self.keep(node, scalars[node])
+            return
+        slots, values = Chunk(k, 0, CHUNK), {}
+        slots.mask = k.load(visited, "bool", CHUNK)
+        for node in needed:
+            if node in self.kept:
+                kept = k.load(self.kept[node], node.dtype, CHUNK)
+                values[node] = k.select(slots.mask, kept, 1)
+            else:
+                values[node] = self.compute(node, values, slots)
+        for node in steady:
+            self.kept[node] = k.scratch(CHUNK * ITEM_SIZES[node.dtype])
+            k.store(self.kept[node], values[node].spread(CHUNK))
 
     def plan_passes(self, roots: list[list[Expr]]) -> list[list[tuple[Expr, bool]]]:
         """For each pass the nodes that it needs, and whether an earlier pass made them."""
@@ -153,7 +176,7 @@ class _Writer:
         return Strip(start, node.dtype, roomy=True)
 
     def keep(self, node: Expr, scalar: Value) -> None:
-        self.kept[node] = self.k.scratch(self.rows.most * ITEM_SIZES[node.dtype])
+        self.kept[node] = self.k.scratch(CHUNK * ITEM_SIZES[node.dtype])
         self.k.store(self.slot(node).start, scalar)
 
     def scalars(self, wanted: Sequence[Expr]) -> dict[Expr, Value]:

@@ -94,7 +94,10 @@ def for_chunks(
     for lanes in widths:
         is_whole = (count if isinstance(count, int) else multiple) % lanes == 0
         stop = count if is_whole else count - count % lanes
-        if not (isinstance(stop, int) and stop == done):
+        if isinstance(stop, int) and isinstance(done, int) and stop - done <= lanes:
+            for start in range(done, stop, lanes):
+                body(Chunk(k, start, lanes))
+        else:
             with k.loop(done, stop, lanes) as first:
                 body(Chunk(k, first, lanes))
         if is_whole:

@@ -50,7 +50,7 @@ class PackedWeights:
                 self.dtype, self.note = "int16", _UNBOUNDED
                 self.tile = replace(self.tile, kind=words)
                 self.panels = self._pack(matrix)
-            elif matrix.shape[-1] >= BLOCK:
+            elif matrix.shape[-1] >= BLOCK and self.columns > self.tile.columns:  # Or it can't pay.
                 self.shortcut = short_sums
         self.depth = 4 * self.panels.shape[1]
         self.fast_tile = self.tile
