@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.workloads import NAMES
+from benchmarks.workloads import NAMES, UNTUNED
 
 
 def model_parser(module: str, description: str | None) -> argparse.ArgumentParser:
@@ -14,7 +14,7 @@ def model_parser(module: str, description: str | None) -> argparse.ArgumentParse
         type=_model_name,
         default=NAMES,
         metavar="MODEL",
-        help=f"any of {', '.join(NAMES)} (default: all)",
+        help=f"any of {', '.join(NAMES)} (the default), or {', '.join(UNTUNED)}",
     )
     parser.add_argument(
         "--data",
@@ -38,8 +38,8 @@ def positive(text: str) -> int:
 
 
 def _model_name(text: str) -> str:
-    if text not in NAMES:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(NAMES)}")
+    if text not in NAMES + UNTUNED:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(NAMES + UNTUNED)}")
     return text
 
 

@@ -202,6 +202,18 @@ class ImageClassification(Task):
         return {"pixel_values": torch.from_numpy(pixels)}
 
 
+class ImageFeatures(ImageClassification):
+    metric_name = "nearest neighbour"
+
+    def metric(self, outputs: Sequence[np.ndarray]) -> float:
+        """The share of images whose most alike other image has their label."""
+        features = np.concatenate([tokens[:, 0] for tokens in outputs])
+        features /= np.linalg.norm(features, axis=1, keepdims=True)
+        nearest = (features @ features.T - 2 * np.eye(len(features))).argmax(axis=1)
+        labels = np.array(self._split.answers)
+        return 100 * float(np.mean(labels[nearest] == labels))
+
+
 def synthetic_image(seed: int, side: int) -> Image.Image:
     """Noise at every scale, stronger at the coarse ones, as in a photograph."""
     random = np.random.default_rng(seed)

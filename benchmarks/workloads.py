@@ -34,11 +34,15 @@ class Workload:
 
 
 NAMES = ("minilm", "distilbert", "resnet18", "resnet50", "mobilenetv2", "vit", "distilgpt2")
+UNTUNED = ("mpnet", "dinov2", "t5-encoder")  # Raced only when named. No kernel was tuned on them.
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 DISTILGPT2 = "distilbert/distilgpt2"
 RESNET50 = "microsoft/resnet-50"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+DINOV2 = "facebook/dinov2-small"
+T5 = "google-t5/t5-small"
 VIT = "google/vit-base-patch16-224"
 
 
@@ -64,7 +68,13 @@ def workload(name: str, data: Path | str | None = None) -> Workload:
             return Workload(name, cnns.resnet18, images)
         case "mobilenetv2":
             return Workload(name, cnns.mobilenetv2, images)
-    raise ValueError(f"There is no model {name!r}. Choose from {', '.join(NAMES)}.")
+        case "mpnet":
+            return Workload(name, _hub("AutoModel", MPNET), tasks.Similarity(data, MPNET), "bert")
+        case "dinov2":
+            return Workload(name, _hub("AutoModel", DINOV2), tasks.ImageFeatures(data), "vit")
+        case "t5-encoder":
+            return Workload(name, _hub("T5EncoderModel", T5), tasks.Similarity(data, T5), "t5")
+    raise ValueError(f"There is no model {name!r}. Choose from {', '.join(NAMES + UNTUNED)}.")
 
 
 def main_output(outputs: Any) -> Any:

@@ -45,8 +45,9 @@ class OnnxRuntime(Runtime):
         config: Any = self.workload.model.config
         heads, width = config.num_attention_heads, config.hidden_size
         fused = optimize_model(str(source), kind, heads, width, opt_level=0)
-        # It has no pattern for the causal mask that transformers builds.
-        if kind != "gpt2" and len(fused.get_nodes_by_op_type("Attention")) == 0:
+        # It has no pattern for the causal mask that transformers builds, nor for every family.
+        has_pattern = config.model_type in ("bert", "distilbert", "vit")
+        if has_pattern and len(fused.get_nodes_by_op_type("Attention")) == 0:
             raise RuntimeError(f"ONNX Runtime fused no attention in {self.workload.name}.")
         fused.save_model_to_file(str(folder / MODEL_FILE))
 
