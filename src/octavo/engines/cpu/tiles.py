@@ -26,6 +26,7 @@ from octavo.engines.cpu.kernel import LINE, Kernel, round_up
 ROWS = 6
 BLOCK = 32
 PAIRED_STEPS = ((0, 1), (2, 3), (4, 5))  # With two plain steps, they keep all four pipes busy.
+_TIME_PER_COLUMN = {1: 1.25, 2: 1.05, 3: 1.02, 4: 1.0}  # By a tile's vectors.
 
 Kind: TypeAlias = Literal[
     "bytes", "short_sums", "paired", "words", "words_by_bytes", "floats", "floats_by_bytes"
@@ -80,8 +81,12 @@ class Tile:
 
     @classmethod
     def covering(cls, isa: Isa, kind: Kind, columns: int, pitch: int = 0) -> "Tile":
-        """The widest tile that `columns` columns can fill."""
-        return cls(isa, kind, min(isa.vectors, -(-columns // isa.lanes)), pitch=pitch)
+        """The tile that takes least time over `columns` columns, with what it pads them to."""
+
+        def time(vectors: int) -> float:
+            return round_up(columns, vectors * isa.lanes) * _TIME_PER_COLUMN[vectors]
+
+        return cls(isa, kind, min(range(isa.vectors, 0, -1), key=time), pitch=pitch)
 
     @property
     def columns(self) -> int:

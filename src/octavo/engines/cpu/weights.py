@@ -17,6 +17,7 @@ _KINDS: dict[tuple[str, str], Kind] = {
     ("float32", "float32"): "floats",
 }
 _PAIRED_VECTORS = 3  # A step of pairs holds twice the weights in registers.
+_FEWEST_COLUMNS = 24  # Fewer do not repay examining the rows.
 _UNBOUNDED = (
     "Its weights break the pair bound of AVX2's byte kernels, so it runs in int16. "
     'Leave its scales to back end "cpu".'
@@ -50,7 +51,7 @@ class PackedWeights:
                 self.dtype, self.note = "int16", _UNBOUNDED
                 self.tile = replace(self.tile, kind=words)
                 self.panels = self._pack(matrix)
-            elif matrix.shape[-1] >= BLOCK and self.columns > self.tile.columns:  # Or it can't pay.
+            elif matrix.shape[-1] >= BLOCK and self.columns >= _FEWEST_COLUMNS:
                 self.shortcut = short_sums
         self.depth = 4 * self.panels.shape[1]
         self.fast_tile = self.tile
