@@ -22,6 +22,7 @@ HEADS = {
     "last token": lambda x, mask: x[:, -1],
     "one token of one sequence": lambda x, mask: x[-1, 1],
     "masked mean": lambda x, mask: (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True),
+    "zeroed padding": lambda x, mask: torch.where(mask.bool()[..., None], x, 0.0),
     "plain mean": lambda x, mask: x.mean(1),
     "every token": lambda x, mask: x,
 }

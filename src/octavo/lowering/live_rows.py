@@ -125,6 +125,8 @@ def _demands(program: Program, tokens: _Tokens) -> dict[int, tuple[Demand, Shape
         demand = _union(wanted) if strides else None
         if strides and demand is None and only_summed.get(writes(step)[0].buffer):
             demand = _multiplied_mask(step, strides, tokens)
+        if strides and demand is None:
+            demand = _selecting_mask(step, strides, tokens)
         masks = [term for term in demand or () if isinstance(term, View)]
         if strides and demand and all(written_at.get(mask.buffer, -1) < index for mask in masks):
             found[index] = demand, strides
@@ -177,6 +179,18 @@ def _multiplied_mask(step: Step, strides: Shape, tokens: _Tokens) -> Demand:
         source = factor.args[0] if factor.op == "cast" else factor
         if source.op == "load" and source.view and (mask := tokens.as_mask(source.view, strides)):
             return mask
+    return None
+
+
+def _selecting_mask(step: Step, strides: Shape, tokens: _Tokens) -> Demand:
+    """The mask outside which a loop writes +0, which is also what it writes where it skips."""
+    if not isinstance(step, Loop) or len(step.stores) > 1 or step.stores[0].value.op != "select":
+        return None
+    test, _, otherwise = step.stores[0].value.args
+    source = test.args[0] if test.op == "cast" else test
+    is_zero = otherwise.op == "const" and repr(otherwise.number) in ("0", "0.0")
+    if is_zero and source.op == "load" and source.view:
+        return tokens.as_mask(source.view, strides)
     return None
 
 
