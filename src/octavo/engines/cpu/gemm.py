@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from octavo.engines.cpu.bands import FEWEST_ROWS, Band, LiveBand, most_rows
-from octavo.engines.cpu.builder import Index, Value
+from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.strips import CHUNK
 from octavo.engines.cpu.tiles import ROWS, Matrix, tile_rows
@@ -55,10 +55,7 @@ class _Gemm:
             self.band.gather()
             self.examine_band()
         k.charge(Phase.PACK)
-        column = slab_index * self.slab
-        width = slab_columns(k, weights.columns, self.slab, column)
-        with tile_rows(k, self.band.count) as (number, row, rows):
-            self.multiply(number, row, rows, column, width)
+        self.multiply(slab_index * self.slab)
 
     def examine_band(self) -> None:
         k, band, shortcut = self.k, self.band, self.weights.shortcut
@@ -70,27 +67,33 @@ class _Gemm:
                 verdict = self.verdicts.row(number)
                 k.store(verdict, shortcut.examine(k, self.key, lines, verdict + 4))
 
-    def multiply(self, number: Value, row: Value, rows: Value, column: Value, width: Index) -> None:
+    def multiply(self, column: Value) -> None:
         k, band, weights, tile = self.k, self.band, self.weights, self.weights.tile
-        columns = weights.columns
+        width = slab_columns(k, weights.columns, self.slab, column)
         panel = self.group * (len(weights.panels) // self.step.groups) + column // tile.columns
-        panels = k.data((*self.key, "panels"), lambda: weights.panels) + panel * self.panel_bytes
-        function, verdict = tile.address(k), self.verdicts.row(number)
-        if weights.shortcut:
-            passed = k.load(verdict, "bool")
-            k.count(Phase.TILES, 1)
-            k.count(Phase.SLOW_TILES, (~passed & (band.count > _FEW_ROWS)).to("int64"))
-            function = k.select(passed, weights.fast_tile.address(k), function)
+        start = k.data((*self.key, "panels"), lambda: weights.panels) + panel * self.panel_bytes
         # The next slab is fetched bit by bit, over all the tiles of this one.
-        size, tiles = self.slab // tile.columns * self.panel_bytes, (band.count + ROWS - 1) // ROWS
-        ahead = tile.prefetch(k, panels + size, size, weights.depth, width, number, tiles)
-        operands = band.matrix.from_row(row), Matrix(panels, self.panel_bytes), self.sums
-        tile.multiply(k, (rows, weights.depth, width), *operands, ahead, verdict + 4, function)
-        k.charge(Phase.GEMM)
-        with k.loop(0, rows) as line:
-            place = band.output_row(row + line), self.group * columns + column
-            finish_row(k, self.step, *place, width, self.sums.row(line), self.slab)
-        k.charge(Phase.EPILOGUE)
+        size = self.slab // tile.columns * self.panel_bytes
+        ahead = tile.prefetch(k, size, weights.depth, width, band.count)
+        with tile_rows(k, band.count) as (number, row, rows):
+            verdict, extent = self.verdicts.row(number), (rows, weights.depth, width)
+            operands = band.matrix.from_row(row), Matrix(start, self.panel_bytes), self.sums
+            function = self.choose_function(verdict)
+            tile.multiply(k, extent, *operands, ahead(start + size, number), verdict + 4, function)
+            k.charge(Phase.GEMM)
+            with k.loop(0, rows) as line:
+                place = band.output_row(row + line), self.group * weights.columns + column
+                finish_row(k, self.step, *place, width, self.sums.row(line), self.slab)
+            k.charge(Phase.EPILOGUE)
+
+    def choose_function(self, verdict: Value) -> Value:
+        k, weights = self.k, self.weights
+        if not weights.shortcut:
+            return weights.tile.address(k)
+        passed = k.load(verdict, "bool")
+        k.count(Phase.TILES, 1)
+        k.count(Phase.SLOW_TILES, (~passed & (self.band.count > _FEW_ROWS)).to("int64"))
+        return k.select(passed, weights.fast_tile.address(k), weights.tile.address(k))
 
 
 def _slab_width(weights: PackedWeights) -> int:

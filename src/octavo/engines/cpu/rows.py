@@ -135,7 +135,7 @@ class _Writer:
             self.write_pass(last, passes[-1], [])
 
     def write_steady(self, steady: list[Expr], visited: Value) -> None:
-        """Work out what the last reductions settle: for all the rows at once, if no view is read."""
+        """Work out what the last reductions settle, for all rows at once if no view is read."""
         k, needed = self.k, nodes(steady, self.kept.__contains__)
         if self.rows.most < _FEWEST_AT_ONCE or any(x.view and x not in self.kept for x in needed):
             with self.rows.visit() as self.row:

@@ -10,7 +10,7 @@ only, and are guided by *notes* on their rows: see `short_sums.py` and `paired.p
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -126,19 +126,16 @@ class Tile:
         k.call(callee, [rows, depth, panels, *left, *weights, *sums, *extras])
 
     def prefetch(
-        self,
-        k: Kernel,
-        start: Value,
-        size: int,
-        depth: int,
-        columns: Index,
-        tile: Value,
-        tiles: Value,
-    ) -> Prefetch:
-        """The share of one of `tiles` calls in fetching `size` bytes, a little for each block."""
+        self, k: Kernel, size: int, depth: int, columns: Index, rows: Value
+    ) -> Callable[[Value, Value], Prefetch]:
+        """Shares out the fetching of `size` bytes among the tiles of `rows` rows, block by block.
+
+        The result takes where the bytes start, and a tile's number.
+        """
         blocks = (columns + self.columns - 1) // self.columns * max(1, depth // BLOCK)
+        tiles = k.maximum(1, (rows + ROWS - 1) // ROWS)
         advance = k.minimum(size // (tiles * blocks) + 1, LINE * self.prefetched_lines)
-        return Prefetch(start + tile * blocks * advance, advance)
+        return lambda start, tile: Prefetch(start + tile * (blocks * advance), advance)
 
     @property
     def prefetched_lines(self) -> int:

@@ -165,7 +165,7 @@ class _Winograd:
         weights = k.data(
             (self.step.weight, "winograd"), lambda: _transform_weights(self.weight, tile, self.slab)
         )
-        tiles = (count + ROWS - 1) // ROWS
+        ahead = tile.prefetch(k, size, self.depth, self.slab, count)
         with k.loop(0, 36) as frequency, tile_rows(k, count) as (number, row, rows):
             panel = weights + (slab_index * 36 + frequency) * size
             tile.multiply(
@@ -174,7 +174,7 @@ class _Winograd:
                 Matrix(self.spectra + frequency * self.spectrum + row * self.depth, self.depth),
                 Matrix(panel, tile.columns * self.depth),
                 Matrix(self.products + frequency * self.plane + row * tile.pitch, tile.pitch),
-                tile.prefetch(k, panel + 2 * size, size, self.depth, self.slab, number, tiles),
+                ahead(panel + 2 * size, number),
             )
 
     def transform_back(self, row: Value) -> None:
