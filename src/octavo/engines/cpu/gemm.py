@@ -23,6 +23,7 @@ _WIDEST_SLAB = 256
 _PITCH = 4 * _WIDEST_SLAB + LINE
 _SLAB_BYTES = 24 << 10, 50 << 10
 _FEW_ROWS = 2
+_PREPARING_SLABS, _READING_ROWS = 0.25, 4
 _SMALLEST_SHARED_WORK = 100_000
 
 
@@ -112,7 +113,15 @@ def schedule_bands(
     total, columns = map(size, step.store.view.shape)
     bands, tasks_per_band = -(-total // most), step.groups * slabs
     shared = threads > 1 and total * columns * depth >= _SMALLEST_SHARED_WORK
-    if shared and total >= threads * (FEWEST_ROWS if tasks_per_band >= threads else ROWS):
+
+    def time(count: int) -> float:
+        """Each band reads all the weights, and each thread that shares a band prepares it."""
+        turns = -(-count * tasks_per_band // threads)
+        return (turns + _PREPARING_SLABS) * (-(-total // count) + _READING_ROWS)
+
+    if shared and total >= threads * FEWEST_ROWS:  # A thread then keeps its rows from step to step.
         bands = round_up(bands, threads)
+    elif shared:
+        bands = min(range(bands, max(bands, min(threads, total // ROWS)) + 1), key=time)
     span = -(-total // bands)
     return Split(-(-total // span) * tasks_per_band, span, shared)

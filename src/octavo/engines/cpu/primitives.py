@@ -12,6 +12,8 @@ from octavo.engines.cpu.strips import CHUNK, Chunk
 from octavo.program.expr import Expr
 from octavo.program.views import ITEM_SIZES
 
+_NEAREST_CAP, _DEEPEST_LOOK = 2.0**30, 6
+
 
 class Fold:
     def __init__(self, k: Kernel, node: Expr) -> None:
@@ -71,12 +73,31 @@ def running_sum(x: Value, carried: Variable) -> Value:
     return x
 
 
-def _nearest(x: Value) -> Value:
+def nearest(k: Kernel, node: Expr, x: Value) -> Value:
     """Below the range of int32, x86's conversion gives the lowest value, as saturating does."""
-    capped = x.k.minimum(x, 2.0**30)
+    if not _largest(k, node.args[0], _DEEPEST_LOOK) <= _NEAREST_CAP / 2:
+        x = k.minimum(x, _NEAREST_CAP)
     if x.lanes == 1 or not IS_X86:
-        return capped.intrinsic("rint").to("int32")
-    return x.k.call(f"llvm.lrint.v{x.lanes}i32.{x.suffix}", [capped], "int32")
+        return x.intrinsic("rint").to("int32")
+    return k.call(f"llvm.lrint.v{x.lanes}i32.{x.suffix}", [x], "int32")
+
+
+def _largest(k: Kernel, node: Expr, depth: int) -> float:
+    """A bound, but for rounding, on a sum of integers times constants. Otherwise inf or NaN."""
+    sizes = [_largest(k, arg, depth - 1) for arg in node.args if depth]
+    largest = math.inf
+    if node.op == "const":
+        largest = abs(node.number)
+    elif sizes and node.op in ("add", "sub", "mul", "cast"):
+        largest = math.prod(sizes) if node.op == "mul" else sum(sizes)
+    elif node.op == "load" and node.dtype == "float32":
+        assert node.view is not None
+        if (array := k.shop.constants.get(str(node.view.buffer))) is not None:
+            largest = float(np.abs(array).max(initial=0))
+    if node.dtype == "float32":
+        return largest
+    # An integer that may have wrapped is still one of its dtype.
+    return largest if node.dtype == "int32" and largest < 2**31 else 256.0 ** ITEM_SIZES[node.dtype]
 
 
 def cast(k: Kernel, node: Expr, values: Mapping[Expr, Value]) -> Value:
@@ -139,7 +160,6 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "floor": lambda x: x.intrinsic("floor"),
     "round": lambda x: x.intrinsic("rint"),
-    "nearest": _nearest,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
