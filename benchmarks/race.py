@@ -60,11 +60,13 @@ def _race(subject: Workload, options: argparse.Namespace) -> Race:
     ]
     results = [Result(runtime.name, **asdict(_score(runtime, options))) for runtime in runtimes]
     batches, inputs = _timed_batches(subject, options)
+    race = Race(subject.name, inputs, subject.task.metric_name, results)
     if options.only != "accuracy":
         seconds = _time(runtimes, batches, options.rounds)
-        for result in results:
-            result.milliseconds = 1000 * seconds[result.runtime] / len(batches)
-    race = Race(subject.name, inputs, subject.task.metric_name, results)
+        for runtime, result in zip(runtimes, results, strict=True):
+            result.milliseconds = 1000 * seconds[runtime.name] / len(batches)
+            if isinstance(runtime, Octavo):
+                race.share_of_peak = runtime.least_seconds(batches) / seconds[runtime.name]
     race.rank()
     return race
 

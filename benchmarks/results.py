@@ -30,6 +30,8 @@ class Race:
     metric_name: str
     results: list[Result]
     fastest_peer: str | None = None
+    share_of_peak: float | None = None
+    """Octavo's rate of the model's multiply-adds, skipped ones included, over its int8 peak."""
 
     def rank(self) -> None:
         timed = [result for result in self.results if result.milliseconds]
@@ -49,6 +51,9 @@ class Race:
             "",
             title=f"{self.model}: {self.inputs}",
             title_justify="left",
+            caption=None
+            if self.share_of_peak is None
+            else f"Octavo ran at {self.share_of_peak:.0%} of the int8 peak.",
             box=box.SIMPLE_HEAD,
         )
         for result in self.results:

@@ -1,14 +1,17 @@
 """Octavo with its default settings, run from its saved file."""
 
 import tempfile
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import octavo
 from benchmarks.cache import Cache
-from benchmarks.runtimes.base import Runner, Runtime, Shapes
+from benchmarks.runtimes.base import Arrays, Runner, Runtime, Shapes
 from benchmarks.workloads import Workload, main_output
+from octavo.engines.cpu.limits import measure_limits
+from octavo.profiling.work import WorkCounter
+from octavo.program.dims import evaluate
 
 
 class Octavo(Runtime):
@@ -19,6 +22,17 @@ class Octavo(Runtime):
     def open(self, shapes: Shapes | None = None) -> Runner:
         engine = self._engine
         return lambda arrays: main_output(engine(**arrays))
+
+    def least_seconds(self, batches: list[Arrays]) -> float:
+        """How long all the products would take at the int8 peak that is measured now."""
+        engine, operations = self._engine, 0
+        for batch in batches:
+            sizes = engine.sizes([batch[x.name].shape for x in engine.program.interface.inputs])
+            counter = WorkCounter(engine.program, partial(evaluate, sizes=sizes))
+            works = (counter.count(step, 0) for step in engine.program.steps)
+            operations += sum(work.operations for work in works if work.m)
+        peaks, _ = measure_limits.__wrapped__(engine.isa, engine.threads)
+        return operations / peaks["int8"] / 1e9
 
     @cached_property
     def _engine(self) -> Any:

@@ -28,13 +28,21 @@ def this_machine(threads: int) -> Machine:
 
 def method_of(kernel: str, work: Work) -> Method:
     if kernel.startswith("winograd"):
-        economy = 2.25 if "2x2" in kernel else 4
         saving = (
-            f"The {kernel} kernel does 1/{economy:g} of a 3x3 convolution's multiplications, in "
-            f"int16. Its GOPS count them all, so they can pass the int8 peak; its limit is "
-            f"{economy:g} times the int16 peak."
+            "The winograd kernel does 1/4 of a 3x3 convolution's multiplications, in int16. Its "
+            "GOPS count them all, so they can pass the int8 peak; its limit is 4 times the int16 "
+            "peak."
         )
-        return Method("int16", economy, saving)
+        return Method("int16", 4, saving)
+    if kernel == "sparse":
+        saving = (
+            "The sparse kernel skips inputs that are 0. Its GOPS count them all, so they can pass "
+            "the int8 peak; its limit is that peak over the share of other inputs in calibration."
+        )
+        return Method("int8", 1 / max(work.density, 0.01), saving)
+    if kernel == "gemm_paired":
+        saving = "The paired kernel does 5/8 of the multiplications, so it can pass the int8 peak."
+        return Method("int8", 8 / 5, saving)
     if work.precision in ("float", "weight-int8"):
         return Method("float")
     # Byte instructions add four neighbouring channels, which a depthwise layer keeps apart.

@@ -40,6 +40,7 @@ class Work:
     k: int | None = None
     constants: tuple[tuple[str, int], ...] = ()
     activation_bytes: int = 0
+    density: float = 1
 
 
 class WorkCounter:
@@ -67,7 +68,8 @@ class WorkCounter:
                 weight, rows = self.constants[step.weight], step.store.view.shape[:-1]
                 floats = "float" if weight.dtype.kind == "f" else "weight-int8"
                 precision = _PRECISIONS.get(step.input.dtype, floats)
-                return _matrices(self._elements(rows), len(weight), weight[0].size, precision)
+                work = _matrices(self._elements(rows), len(weight), weight[0].size, precision)
+                return replace(work, density=step.density)
             case MatMul():
                 rows, columns = step.output.shape[:-1], self.size(step.output.shape[-1])
                 return _matrices(self._elements(rows), columns, self.size(step.left.shape[-1]))
