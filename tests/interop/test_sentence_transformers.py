@@ -66,6 +66,11 @@ def test_it_is_a_quantized_copy(model, fast):
         np.testing.assert_array_equal(twin.encode("good " * 9), fast.encode("good good"))
 
 
+def test_padding_is_skipped(fast):
+    steps = [step for step in fast[0].model.program.steps if "encoder.layer" in step.name]
+    assert {step.live is not None for step in steps if step.kind == "product"} == {True}
+
+
 def test_the_saved_file_gives_sentence_embeddings(fast, tmp_path):
     fast.save(tmp_path / "model.safetensors")
     tokens = tokenizer()(UNSEEN, padding=True, return_tensors="np")
