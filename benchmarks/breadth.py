@@ -84,7 +84,7 @@ def stages(is_large: bool, folder: Path) -> Jobs:
         prepared(batch), observed(batch)
     fast, reference = octavo.convert(prepared), octavo.convert_to_reference(prepared)
     calls = {
-        **dict.fromkeys(("capture", "prepare"), (model, batches[0])),
+        **dict.fromkeys(("capture", "prepare", "prepare_qat"), (model, batches[0])),
         "insert_observers": (graph,),
         "insert_quant_dequant": (observed,),
         "refine": (prepared, batches),
@@ -94,6 +94,7 @@ def stages(is_large: bool, folder: Path) -> Jobs:
         **dict.fromkeys(("lint", "kernel_assembly"), (fast,)),
         "compare": (model, fast, batches),
         "profile": (fast, batches[0]),
+        "export_onnx": (fast, folder / "model.onnx"),
         "get_backend_config": ("cpu",),
     }
     for name, arguments in calls.items():
@@ -115,6 +116,7 @@ def commands(is_large: bool, folder: Path) -> Jobs:
         ["quantize", model, "--calibration", data, "-o", path],
         ["inspect", path],
         ["compare", model, path, "--data", data],
+        ["export", path, "-o", folder / "model.onnx"],
         ["profile", path, *shape],
         ["bench", path, *shape, "--threads", "1", "--seconds", "0.1"],
     ):
