@@ -106,6 +106,10 @@ def test_what_it_cannot_do_is_explained(classifier, tmp_path):
         fast.save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="runs on the CPU"):
         fast.to("meta")
+    with pytest.raises(octavo.OctavoError, match=r'load\(path, device="vulkan"\)'):
+        fast.to("vulkan")
+    with pytest.raises(octavo.OctavoError, match="model` of a pipeline"):
+        octavo.profile(pipeline("text-classification", fast, tokenizer=tokenizer()), TEXTS)
 
 
 def test_generating_is_refused():

@@ -15,6 +15,7 @@ from octavo.api.stored_reference import with_reference
 from octavo.errors import OctavoError
 from octavo.graph.capture import CapturedGraph
 from octavo.graph.capture.calls import with_signature
+from octavo.graph.capture.errors import summary
 from octavo.graph.capture.traits import adopt_attributes
 from octavo.program.file import write_program
 from octavo.program.program import Program
@@ -78,7 +79,14 @@ class QuantizedModel(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `half` and the like come here. The kernels are fixed, so they change nothing."""
-        if (device := fn(torch.empty(0)).device) != self.device:
+        try:
+            device = fn(torch.empty(0)).device
+        except (AssertionError, RuntimeError) as error:  # How PyTorch refuses a device it lacks.
+            raise OctavoError(
+                f"A quantized model runs on the CPU, and cannot be moved ({summary(error)}). For a "
+                'GPU, save it and call octavo.load(path, device="vulkan").'
+            ) from error
+        if device != self.device:
             message = f"A quantized model runs on the CPU, so it was not moved to {device}."
             warnings.warn(message, stacklevel=3)
         return self

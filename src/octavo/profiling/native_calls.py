@@ -32,7 +32,8 @@ def engines_of(model: Any) -> list[Timeable]:
     if not engines:
         raise OctavoError(
             f"This {type(model).__name__} has no native steps to profile. "
-            "Pass what octavo.quantize, octavo.convert or octavo.load returned."
+            "Pass the model that octavo.quantize, octavo.convert or octavo.load returned. That is "
+            "`.model` of a pipeline and `[0].model` of a sentence model, with tokenized inputs."
         )
     if not all(isinstance(engine, Timeable) for engine in engines):
         raise OctavoError(
