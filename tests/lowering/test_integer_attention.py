@@ -64,3 +64,19 @@ def test_only_a_result_that_ends_in_bytes_is_integer(is_output):
     model = Model(forward, inner=nn.Linear(32, 32), outer=nn.Linear(32, 32))
     steps = octavo.quantize(model, batches(2, 9, 32)).program.steps
     assert [step.integer for step in steps if step.kind == "attention"] == [not is_output]
+
+
+@pytest.mark.parametrize(("bias", "is_integer"), [(1, True), (1000, False)])
+def test_keys_with_a_large_bias_keep_float_scores(bias, is_integer):
+    def forward(m, x):
+        heads = (layer(x)[:, None] for layer in (m.query, m.key, m.value))
+        return m.outer(F.scaled_dot_product_attention(*heads)[:, 0])
+
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(64, 64, name != "value") for name in ("query", "key", "value")}
+    model = Model(forward, **layers, outer=nn.Linear(64, 64, bias=False))
+    model.key.weight.data[:8] = 0
+    model.key.bias.data[:8], model.query.bias.data[:8] = bias * torch.rand(8), bias / 10
+    fast = octavo.quantize(model, batches(2, 20, 64))
+    assert [x.integer for x in fast.program.steps if x.kind == "attention"] == [is_integer]
+    assert fast.report.sqnr_db > 30

@@ -38,9 +38,14 @@ def float_weights(dots: Expr, scale: float, mask: Expr | None) -> tuple[Expr, Ex
     return _with_factor(select(power < _LOWEST_POWER, 0.0, weights))
 
 
+def largest_word(depth: int) -> int:
+    """The largest int16 of which `depth` products cannot overflow."""
+    return min(32767, math.isqrt(INT32_MAX // depth))
+
+
 def as_words(row: Expr, depth: int) -> tuple[Expr, Expr]:
-    """A query or a key as the finest int16 whose products cannot overflow, and its scale."""
-    scale = scale_for(row_magnitude(row), min(32767, math.isqrt(INT32_MAX // depth)))
+    """A query or a key as int16, and its scale."""
+    scale = scale_for(row_magnitude(row), largest_word(depth))
     return clamp(apply("nearest", row * (1.0 / scale)), -32768, 32767).to("int16"), scale
 
 

@@ -90,7 +90,8 @@ def attention(
         # In the queries' order, the heads are joined again without a copy.
         c.temporary("float32", (*scores[:-1], value.shape[-1]), queries.axis_order()),
     )
-    c.steps.append(replace(step, integer=may_be_integer(step) and _ends_in_bytes(c.node)))
+    is_tolerant = _ends_in_bytes(c.node) and not c.node.meta.get("float_scores")
+    c.steps.append(replace(step, integer=is_tolerant and may_be_integer(step)))
     return Lazy.of(step.output)
 
 
