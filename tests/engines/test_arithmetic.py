@@ -117,3 +117,13 @@ def test_the_callers_denormal_mode_is_neither_used_nor_changed():
         torch.set_flush_denormal(False)
     assert (doubled.view(np.int32) == 2).all()
     assert not flushed.any()
+
+
+def test_a_clamp_that_was_reduced_is_narrowed_in_a_later_pass():
+    def narrowed(x):
+        clamped = functions.clamp(x, 0, 255)
+        return [clamped.to("uint8") + functions.row_sum(clamped).to("uint8")]
+
+    x = np.arange(-99, 477, 7, dtype=np.int32)
+    ((result,),) = run_everywhere(program_of(narrowed, "int32"), [x])
+    np.testing.assert_array_equal(result, (x.clip(0, 255) + x.clip(0, 255).sum()) % 256)

@@ -107,7 +107,8 @@ def cast(k: Kernel, node: Expr, values: Mapping[Expr, Value]) -> Value:
     if (x.dtype, node.dtype, x.lanes) != ("int32", "uint8", 32) or not k.isa.is_avx2:
         return x.to(node.dtype)
     unclamped, low, high = _without_clamp(source)
-    x = values[unclamped] if unclamped is not source else x & 255  # Packing saturates.
+    # Packing saturates. Of a clamp that an earlier pass made, only the result is at hand.
+    x = values.get(unclamped, x) if unclamped is not source else x & 255
     a, b, c, d = (x.shuffle(range(start, start + 8)) for start in range(0, 32, 8))
     words = [k.call("llvm.x86.avx2.packssdw", pair, "int16", 16) for pair in ((a, b), (c, d))]
     packed = k.call("llvm.x86.avx2.packuswb", words, "uint8", 32).bits_as("int32")
