@@ -190,3 +190,14 @@ def test_a_damaged_reference_graph_is_refused(change, tmp_path):
     write_program(replace(program, constants={**program.constants, "reference": packed}), path)
     with pytest.raises(octavo.OctavoError, match="reference graph is damaged"):
         octavo.export_onnx(path, tmp_path / "model.onnx")
+
+
+def test_a_weight_stored_twice_is_not_taken_for_one_with_a_like_name(tmp_path):
+    def body(m, x):
+        tied = nn.functional.conv_transpose2d(nn.functional.conv2d(x, m.w), m.w)
+        return nn.functional.conv2d(tied, m.w_1)
+
+    model, data = Model(body), batches(2, 8, 6, 6)
+    model.w, model.w_1 = (nn.Parameter(torch.randn(8, 8, 3, 3)) for _ in range(2))
+    fast = converted(model, data, STATIC, "unbounded")
+    assert_as_accurate(in_onnx_runtime(exported(fast, tmp_path)).run, model, fast, data)

@@ -60,7 +60,7 @@ class Weight(NamedTuple):
             return None
         values = (constant(module, x) if isinstance(x, Node) else x for x in node.args[1:3])
         scales, points = map(torch.as_tensor, values)
-        name, axis = node.name.replace("_dequantized", ""), argument(node, 3) or 0
+        name, axis = node.all_input_nodes[0].name, argument(node, 3) or 0
         return cls(name, integers, scales.float(), points.to(integers.dtype), axis)
 
     def spread(self, values: Tensor) -> Tensor:
