@@ -99,3 +99,12 @@ def test_bad_input_is_explained(model, fast, tmp_path):
         fast.save_pretrained(tmp_path)
     with pytest.raises(octavo.OctavoError, match="starts with a Normalize"):
         octavo.quantize(SentenceTransformer(modules=[modules.Normalize()]), [torch.ones(2)])
+
+
+def test_a_module_that_reads_every_layer_gets_them(tmp_path):
+    network = bert(transformers.BertModel)
+    network.config.output_hidden_states = True
+    layers = modules.WeightedLayerPooling(32, network.config.num_hidden_layers, layer_start=0)
+    parts = modules.Transformer(saved(network, tmp_path)), layers, modules.Pooling(32)
+    model = SentenceTransformer(modules=parts, device="cpu")
+    assert sqnr_db([model.encode(UNSEEN)], [octavo.quantize(model, TEXTS).encode(UNSEEN)]) > 25

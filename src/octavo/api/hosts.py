@@ -20,6 +20,7 @@ from octavo.graph.capture.traits import is_instance
 
 _BATCH_SIZE = 8
 _OWN = "transformer_output"  # For where a later module writes to the same name.
+_EVERY_LAYER = "all_layer_embeddings"
 _SENTENCE_CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
 
 
@@ -138,6 +139,9 @@ class _SentenceNetwork(nn.Module):
         self.config = model[0].config
         self.settings: dict[str, Any] = {}
         self._is_pooled = len(model) > 1 and type(model[1]).__name__ == "Pooling"
+        self._results = ["sentence_embedding", "scores"]
+        if any(type(module).__name__ == "WeightedLayerPooling" for module in model):
+            self._results.append(_EVERY_LAYER)
 
     def forward(self, **tensors: Tensor) -> dict[str, Tensor]:
         first: Any
@@ -150,7 +154,7 @@ class _SentenceNetwork(nn.Module):
         tokens = features[name]
         for module in others:
             features = module(features)
-        results = {x: features[x] for x in ("sentence_embedding", "scores") if x in features}
+        results = {x: features[x] for x in self._results if x in features}
         return results | {_OWN if others and name in results else name: tokens}
 
 
@@ -163,11 +167,11 @@ def _sentence_model_around(model: Any, fast: QuantizedModel) -> Any:
 
 
 def _run_transformer(transformer: Any, features: Any, **options: Any) -> Any:
-    outputs, name = (
-        transformer.model(**_tensors(features), **options),
-        transformer.module_output_name,
-    )
+    name = transformer.module_output_name
+    outputs = transformer.model(**_tensors(features), **options)
     features[name] = outputs.get(_OWN, outputs[name])
+    if _EVERY_LAYER in outputs:
+        features[_EVERY_LAYER] = outputs[_EVERY_LAYER]
     return features
 
 
