@@ -86,11 +86,20 @@ def test_a_floor_raises_the_precision():
     assert reports[0].layers[0].precision == "int16"
 
 
+def count_after_a_break(m, x):
+    y, count = m.first(x), m.count[:1]
+    torch._dynamo.graph_break()
+    count.add_(1)
+    return y
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
         (lambda m, x: m.first(x.mul_(2)), "writes to its input"),
         (lambda m, x: (m.first(x), x[0]), "view of its input"),
+        (lambda m, x: (m.first(x), x.chunk(2)[0]), "view of its input"),
+        (count_after_a_break, "view of its input"),
         (lambda m, x: m.first(x) * m.count.add_(1), "changes its attribute .*count"),
         (lambda m, x: nn.functional.dropout(m.first(x), 1e-9), "random"),
     ],
@@ -115,3 +124,68 @@ def test_gradients_and_unknown_options_are_refused():
         fast(torch.randn(4, 16)).sum().backward()
     with pytest.raises(Exception, match="does not know floor"):
         compiled(nn.Linear(3, 3), floor=3)[0](torch.ones(3))
+
+
+def test_a_reset_lets_go_of_what_was_made_for_a_living_model():
+    model = nn.Linear(16, 8)
+    fast, reports = compiled(model)
+    fast(torch.randn(4, 16))
+    made = weakref.ref(reports.pop())
+    torch.compiler.reset()
+    gc.collect()
+    assert made() is None
+
+
+@torch.inference_mode()
+def test_new_weights_are_noticed_in_a_model_made_in_inference_mode():
+    model, x = nn.Linear(16, 8), torch.randn(4, 16)
+    fast, reports = compiled(model)
+    for _ in range(2):
+        model.load_state_dict(nn.Linear(16, 8).state_dict())
+        assert_quantized(fast, model, x)
+        fast(x)
+    assert len(reports) == 2
+
+
+@torch.no_grad()
+def test_a_state_that_each_call_replaces_is_not_compiled_for_ever():
+    def body(m, x):
+        m.state = m.first(x) + m.state
+        return m.state
+
+    model, x = with_linear(body), torch.randn(4, 16)
+    model.state = torch.zeros(4, 16)
+    fast, reports = compiled(model)
+    with pytest.warns(UserWarning, match="keep changing"):
+        for count in range(1, 11):
+            assert_within_25_db(fast(x), count * model.first(x))
+    assert len(reports) == 8
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_code_after_a_break_finds_the_strides_of_pytorch(dynamic):
+    def body(m, x):
+        left, right = m.first(x).chunk(2, -1)
+        turned = (left * 2).transpose(1, 2)
+        torch._dynamo.graph_break()
+        return turned.transpose(1, 2).view(-1, 8) + left.flatten(0, 1) + right.flatten(0, 1)
+
+    model = with_linear(body)
+    assert_quantized(compiled(model, dynamic)[0], model, torch.randn(2, 5, 16))
+
+
+@torch.no_grad()
+def test_a_write_after_a_break_reaches_the_tensor_behind_a_view():
+    def body(m, x):
+        whole = m.first(x)
+        part = whole[:, :2]
+        torch._dynamo.graph_break()
+        part.zero_()
+        return whole
+
+    with pytest.warns(UserWarning, match="two views of one tensor"):
+        assert not compiled(with_linear(body))[0](torch.randn(4, 16))[:, :2].any()
+    at_the_end = with_linear(lambda m, x: (y := m.first(x), y[:, 0]))
+    fast, reports = compiled(at_the_end)
+    fast(torch.randn(4, 16))
+    assert len(reports) == 1

@@ -10,6 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -27,7 +28,7 @@ from octavo.graph.capture.constants import is_random
 from octavo.graph.capture.exported import ReplayedModel
 from octavo.graph.capture.pipeline import capture_forward
 from octavo.graph.insert_observers import insert_observers
-from octavo.graph.nodes import is_float, is_view
+from octavo.interop.region_outputs import RegionOutputs
 from octavo.observers.min_max import MinMaxObserver
 from octavo.observers.uncalibrated import DynamicObserver
 from octavo.report.decisions import Report
@@ -35,6 +36,7 @@ from octavo.tensor.dtypes import qint8, qint16
 
 _MOST_COMPILATIONS = 8
 _FLOOR_DB = 20.0
+_WATCHED_VALUES = 16
 _WIDE_ROWS = QConfig(
     activation=DynamicObserver(dtype=qint16),
     weight=MinMaxObserver(dtype=qint8, symmetric=True, axis=0),
@@ -68,9 +70,14 @@ def backend(
 
 @dataclass
 class _Compiled:
-    """What has been made for one set of weights, in the `state` that they had then."""
+    """What has been made for one set of weights, in the `state` that they had then.
 
+    `watchers` drop it when a weight dies. `memory` keeps other tensors off the state's addresses.
+    """
+
+    watchers: list[weakref.ref[Tensor]]
     state: Any = None
+    memory: list[Tensor] = field(default_factory=list)
     variants: list[QuantizedModel] = field(default_factory=list)
     compilations: int = 0
     is_refused: bool = False
@@ -87,7 +94,7 @@ class _Region:
         on_report: Callable[[Report], object] | None = None,
     ) -> None:
         check_floor(min_sqnr_db)
-        self.graph, self.on_report = graph, on_report
+        self.graph, self.outputs, self.on_report = graph, RegionOutputs(graph), on_report
         self.min_sqnr_db = _FLOOR_DB if min_sqnr_db is None else min_sqnr_db
         inputs = graph.graph.find_nodes(op="placeholder")
         tensors = [i for i, x in enumerate(examples) if _is_tensor(inputs[i], x)]
@@ -113,22 +120,24 @@ class _Region:
             return self.graph(*inputs)
         if torch.is_grad_enabled():
             sources = [x for x in inputs if getattr(x, "requires_grad", False)]
-            return _WithoutGradient.apply(lambda: fast(*data), *sources)
-        return fast(*data)
+            return _WithoutGradient.apply(lambda: self.outputs.laid_out(fast(*data)), *sources)
+        return self.outputs.laid_out(fast(*data))
 
     def _fast(self, inputs: Sequence[Any], call: Call) -> QuantizedModel | None:
         held = [inputs[place] for place in self.held]
-        if (key := tuple(map(id, held))) not in self.compiled:
-            self.compiled[key] = _Compiled()
-            for tensor in held:
-                weakref.finalize(tensor, self.compiled.pop, key, None)
+        # A buffer may be a new tensor in each call, so it does not tell one module from another.
+        weights = [x for x in held if isinstance(x, nn.Parameter)] or held
+        if (key := tuple(map(id, weights))) not in self.compiled:
+            drop = partial(self.compiled.pop, key)
+            self.compiled[key] = _Compiled([weakref.ref(x, drop) for x in weights])
         compiled = self.compiled[key]
         if compiled.is_refused:
             return None
         numbers = [_plain(inputs[place]) for place in self.numbers]
-        state = [(x.data_ptr(), x.is_inference() or x._version) for x in held], numbers
+        state = [(x.data_ptr(), _version(x)) for x in held], numbers
         if state != compiled.state:
             compiled.state, compiled.variants = state, []
+            compiled.memory = [x.detach() for x in held]
         fast = next((x for x in compiled.variants if not why_not(x.body, call)), None)
         return fast or self._compile(compiled, inputs, call)
 
@@ -155,10 +164,12 @@ class _Region:
     def _quantize(self, model: "_Bound", call: Call) -> QuantizedModel:
         if torch.is_autocast_enabled("cpu") or not all(x.is_cpu for x in call.tensors()):
             raise OctavoError("it is under autocast, or not on the CPU")
+        if self.outputs.show_an_input(self.data):
+            raise OctavoError("it returns a view of its input, which later code may write to")
+        if self.outputs.overlap_at_a_break():
+            raise OctavoError("it returns two views of one tensor, which later code may write to")
         call = read_batch(Forward.of(model), call)
         graph = capture_forward(model, call, "")
-        if any(map(_shows_an_input, graph.graph.output_node().all_input_nodes)):
-            raise OctavoError("it returns a view of its input, which later code may write to")
         if any(map(is_random, graph.graph.nodes)):
             raise OctavoError("it draws random numbers, as dropout does unless you call eval()")
         # `refine` would fit the weights to this one call, which is often a made-up warm-up.
@@ -217,7 +228,7 @@ class _WithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, run: Callable[[], Any], *sources: Tensor) -> Any:
-        return tuple(run())
+        return run()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> NoReturn:
@@ -237,12 +248,6 @@ def _use_module_paths(graph: GraphModule) -> None:
         node.meta["nn_module_stack"] = stack
 
 
-def _shows_an_input(node: Node) -> bool:
-    while is_view(node):
-        node = node.all_input_nodes[0]
-    return node.op == "placeholder" and is_float(node)
-
-
 def _is_tensor(node: Node, example: Any) -> bool:
     is_boxed = all(user.target == "item" for user in node.users)
     return isinstance(example, Tensor) and not (is_boxed and example.dtype is torch.float64)
@@ -250,6 +255,13 @@ def _is_tensor(node: Node, example: Any) -> bool:
 
 def _is_held(example: Tensor) -> bool:
     return isinstance(example, nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
+
+
+def _version(x: Tensor) -> Any:
+    """A tensor made in inference mode counts no writes, so some of its values stand in."""
+    if x.is_inference():
+        return x.reshape(-1)[:: x.numel() // _WATCHED_VALUES + 1].tolist()
+    return x._version
 
 
 def _plain(number: Any) -> Any:
