@@ -69,7 +69,7 @@ def guard(
             break
         del reference
         reference, narrowed = _judge(module, plan, outputs, min_sqnr_db)
-        if narrowed.missing_db <= -policy.NARROWING_MARGIN_DB / 2:
+        if narrowed.missing_db <= -policy.LEAST_MARGIN_DB:
             return reference
         plan.restore(safe)
         plan.apply()

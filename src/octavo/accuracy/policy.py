@@ -21,9 +21,10 @@ CHEAP = Budget(time=0.06, multiply_adds=0.045)
 """Above the floor, a raise must buy that many dB for each percent of time, and fit in this."""
 
 MOST_NARROWING_DB = 3.0
-NARROWING_MARGIN_DB = 1.0
+NARROWING_MARGIN_DB, LEAST_MARGIN_DB = 1.75, 1.25
 """Layers of a large model go down to int7 at that same price or less. Together they may cost this
-much, less what the user's floor is above ours, and must leave that margin above the guard's."""
+much, less what the user's floor is above ours. They aim at the first margin above the guard's aim,
+and must be measured to keep the second."""
 
 MOST_DIVERGENCE = 0.01
 """In nats. A language model's perplexity grows by about this share."""
