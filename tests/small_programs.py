@@ -10,9 +10,9 @@ from torch import nn
 import octavo
 from octavo.program.builder import ProgramBuilder
 from octavo.program.dims import symbol
-from octavo.program.expr import total
+from octavo.program.expr import load, total
 from octavo.program.interface import Input
-from octavo.program.steps import Product, Store
+from octavo.program.steps import Loop, Product, Store
 
 
 class Everything(nn.Module):
@@ -57,3 +57,15 @@ def linear_program(columns, depth):
     store = Store(builder.temporary("int32", (symbol("rows"), columns)), total("int32"))
     builder.steps.append(Product("layer", builder.inputs[0], weight.buffer, store))
     return builder.finish([store.view])
+
+
+def partly_filled_program():
+    """It gives nine bytes of a temporary, whose first few it has copied from its input."""
+    builder = ProgramBuilder([Input("x", "uint8", (length := symbol("n"),))])
+    temporary, output = (builder.temporary("uint8", (9,)) for _ in range(2))
+    part = Store(temporary.narrow(0, 0, length), load(builder.inputs[0]))
+    builder.steps += [
+        Loop("", (length,), (part,)),
+        Loop("", (9,), (Store(output, load(temporary)),)),
+    ]
+    return builder.finish([output])

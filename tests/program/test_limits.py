@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from small_programs import linear_program
+from small_programs import linear_program, partly_filled_program
 
 import octavo
 from octavo.engines.loading import create_engine
@@ -64,14 +64,7 @@ def test_an_output_that_is_not_filled_shows_nothing_of_the_heap():
 
 
 def test_a_temporary_that_is_not_filled_shows_nothing_of_an_earlier_call():
-    builder = ProgramBuilder([Input("x", "uint8", (length := symbol("n"),))])
-    temporary, output = (builder.temporary("uint8", (9,)) for _ in range(2))
-    part = Store(temporary.narrow(0, 0, length), load(builder.inputs[0]))
-    builder.steps += [
-        Loop("", (length,), (part,)),
-        Loop("", (9,), (Store(output, load(temporary)),)),
-    ]
-    engine = create_engine(builder.finish([output]))
+    engine = create_engine(partly_filled_program())
     assert [engine(np.ones(count, np.uint8)).sum() for count in (9, 2, 0)] == [9, 2, 0]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from engines.test_arithmetic import program_of
 from engines.test_products import product_program
+from small_programs import partly_filled_program
 from vulkan_checks import BOTH, run_on_vulkan
 
 import octavo
@@ -157,3 +158,7 @@ def test_no_name_from_a_model_reaches_a_shader():
     program = product_program("uint8", np.ones((3, 2, 4), np.int8))
     text = "".join(source.text for source in VulkanEngine(program).device.pipelines)
     assert not any(name in text for name in ("size0", "layer", "constant.", "temporary.", "\0"))
+
+
+def test_a_temporary_that_is_not_filled_shows_nothing_of_an_earlier_call():
+    run_on_vulkan(partly_filled_program(), *([np.ones(count, np.uint8)] for count in (9, 2, 0)))

@@ -49,11 +49,11 @@ def _take_slot(free: list[dict[str, Dim]], size: int) -> dict[str, Dim]:
     return free.pop(min(reversed(range(len(free))), key=misfits.__getitem__))
 
 
-def filled_buffers(program: Program) -> set[str | None]:
+def filled_buffers(program: Program, skips_dead_rows: bool = True) -> set[str | None]:
     """The temporaries of which the first step to write any element surely writes them all."""
     is_filled: dict[str | None, bool] = {}
     for step in program.steps:
-        may_skip = isinstance(step, Product | Attention) and step.live is not None
+        may_skip = skips_dead_rows and isinstance(step, Product | Attention) and step.live
         for view in writes(step):
             if view.buffer not in is_filled:
                 size = program.temporaries[str(view.buffer)].size

@@ -87,6 +87,7 @@ class VulkanEngine(Engine):
         workspace = self._workspace
         commands, encoder = workspace.commands(plan), self.device.encoder()
         workspace.write(encoder, inputs)
+        workspace.clear_unfilled(encoder, plan)
         names = (output.buffer for output in self.program.outputs)
         reads = [(workspace.buffer(name), x) for name, x in zip(names, outputs, strict=False)]
         fault = np.zeros(1, np.int32)

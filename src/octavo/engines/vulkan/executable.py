@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.engines.budget import Budget
-from octavo.engines.slots import share_slots
+from octavo.engines.slots import filled_buffers, share_slots
 from octavo.engines.vulkan.bindings import Form, assemble, is_written
 from octavo.engines.vulkan.device import Device, Pipeline, copy_to_texture
 from octavo.engines.vulkan.kernels import generate
@@ -66,6 +66,8 @@ class Executable:
         inner = {*program.temporaries, *shop.scratches} - {x.buffer for x in program.outputs}
         slots = share_slots({x: size for x, size in self._bytes.items() if x in inner}, touched)
         self.slots = {name: number for number, slot in enumerate(slots) for name in slot}
+        filled = filled_buffers(program, skips_dead_rows=False)
+        self.unfilled = (self._bytes.keys() & program.temporaries.keys()) - filled
         self.constants = {
             name: self._upload(arrays[name])
             for arrays in (program.constants, shop.arrays)

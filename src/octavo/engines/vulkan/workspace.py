@@ -60,6 +60,11 @@ class Workspace:
             if isinstance(array, np.ndarray) and (buffer := self.buffer(input_buffer(number))):
                 self.device.write(encoder, buffer, array)
 
+    def clear_unfilled(self, encoder: Any, plan: Plan) -> None:
+        """Or a crafted model could read what an earlier call left."""
+        for name in self.executable.unfilled:
+            encoder.clear_buffer(self.buffer(name), 0, padded(plan.bytes[name]))
+
     def forget(self) -> None:
         self._commands.clear()
 
