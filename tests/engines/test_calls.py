@@ -17,6 +17,10 @@ from octavo.engines.cpu.extremes import extremes
 from octavo.engines.cpu.isa import ISAS
 from octavo.engines.cpu.kernel import Workshop
 from octavo.engines.loading import create_engine
+from octavo.program.builder import ProgramBuilder
+from octavo.program.expr import load
+from octavo.program.interface import Input
+from octavo.program.steps import Loop, Store
 
 
 @pytest.fixture(scope="module", params=["cpu", "reference"])
@@ -116,3 +120,18 @@ def test_every_kernel_assembles_for_avx512_with_no_library_call():
         text = compiler.assembly(generate(step, shop, index).ir(), isa)
         assert "retq" in text
         assert "@PLT" not in text
+
+
+def test_a_huge_output_reuses_memory_only_once_every_view_of_it_is_gone():
+    builder = ProgramBuilder([Input("x", "float32", (1,))])
+    output = builder.temporary("float32", (1 << 12, 1 << 11))
+    value = load(builder.inputs[0].reshape((1, 1)).expand(output.shape))
+    builder.steps.append(Loop("", output.shape, (Store(output, value),)))
+    engine = create_engine(builder.finish([output]))
+    corner = engine(torch.ones(1))[:2, :2]
+    second = engine(np.full(1, 2, np.float32)).T[1:]
+    place = second.ctypes.data
+    assert (corner == 1).all() and (second == 2).all()
+    del second
+    assert engine(np.full(1, 3, np.float32)).T[1:].ctypes.data == place
+    assert (corner == 1).all()

@@ -201,3 +201,11 @@ def test_a_weight_stored_twice_is_not_taken_for_one_with_a_like_name(tmp_path):
     model.w, model.w_1 = (nn.Parameter(torch.randn(8, 8, 3, 3)) for _ in range(2))
     fast = converted(model, data, STATIC, "unbounded")
     assert_as_accurate(in_onnx_runtime(exported(fast, tmp_path)).run, model, fast, data)
+
+
+def test_a_saved_model_is_not_exported_over_itself(tmp_path):
+    path = tmp_path / "model"
+    converted(nn.Linear(8, 8), batches(2, 8), None).save(path)
+    with pytest.raises(octavo.OctavoError, match="is the model to export"):
+        octavo.export_onnx(path, path)
+    assert octavo.load(path)(torch.zeros(2, 8)).shape == (2, 8)

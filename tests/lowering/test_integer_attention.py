@@ -80,3 +80,11 @@ def test_keys_with_a_large_bias_keep_float_scores(bias, is_integer):
     fast = octavo.quantize(model, batches(2, 20, 64))
     assert [x.integer for x in fast.program.steps if x.kind == "attention"] == [is_integer]
     assert fast.report.sqnr_db > 30
+
+
+def test_scores_that_refine_has_not_tried_stay_float():
+    layer, x = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True), torch.randn(2, 9, 32)
+    prepared = octavo.prepare(layer, x)
+    prepared(x)
+    steps = octavo.convert(prepared).program.steps
+    assert [step.integer for step in steps if step.kind == "attention"] == [False]

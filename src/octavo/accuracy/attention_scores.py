@@ -1,4 +1,4 @@
-"""Finding the attention whose scores need floats. The guard cannot: its graph has no int16 scores.
+"""Finding the attention whose scores may be int16. The guard cannot: its graph has only floats.
 
 A large bias on a key says nothing about the key, but coarsens its steps, and a large query then
 magnifies the error.
@@ -18,7 +18,7 @@ from octavo.program.attention import largest_word
 _MOST_NOISE = 1e-4  # Of the result's power, which is about what rounding it to 8 bits adds.
 
 
-def note_float_scores(module: GraphModule, pieces: Sequence[Inputs]) -> None:
+def note_integer_scores(module: GraphModule, pieces: Sequence[Inputs]) -> None:
     attend = aten.scaled_dot_product_attention.default
     attentions = module.graph.find_nodes(op="call_function", target=attend)
     keywords = {x: None for node in attentions for x in node.kwargs.values() if isinstance(x, Node)}
@@ -29,8 +29,8 @@ def note_float_scores(module: GraphModule, pieces: Sequence[Inputs]) -> None:
         if node.target is attend and args[0].numel() and args[1].numel():
             options = map_arg(node.kwargs, keywords.get)
             errors = attend(*map(_rounded, args[:2]), *args[2:], **options) - exact
-            if errors.square().nansum() > _MOST_NOISE * exact.square().nansum():
-                node.meta["float_scores"] = True
+            is_fine = bool(errors.square().nansum() <= _MOST_NOISE * exact.square().nansum())
+            node.meta["integer_scores"] = is_fine and node.meta.get("integer_scores", True)
         return exact
 
     for piece in pieces if attentions else ():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch.fx import GraphModule
 
-from octavo.accuracy.attention_scores import note_float_scores
+from octavo.accuracy.attention_scores import note_integer_scores
 from octavo.accuracy.density import note_densities
 from octavo.accuracy.equalization import equalize
 from octavo.accuracy.guard import guard
@@ -35,7 +35,7 @@ def refine_graph(
     drop_idle_bounds(layers)
     cutter = Cutter(module, batches)
     shares = cutter.share_out(batches)
-    note_float_scores(module, cutter.within(ONE_LOOK, cutter.cut(shares.checking, 1)))
+    note_integer_scores(module, cutter.within(ONE_LOOK, cutter.cut(shares.checking, 1)))
     with scores_exposed(module):
         exact, outputs = copy_sharing_constants(module), Outputs(module, shares.checking)
         quantized = [layer for layer in layers if layer.precision != "float"]

@@ -30,8 +30,6 @@ def export(
     if output.suffix.lower() != ".onnx":  # So that it cannot be the model, or other weights.
         raise OctavoError(f"The name {output} does not end in .onnx. Choose one that does.")
     read_program(file)  # A bad file is refused before torch is imported, which takes seconds.
-    if output.exists() and output.samefile(file):
-        raise OctavoError(f"{output} is the model to export. Choose another name.")
     say(f"Exporting {file}")
     octavo.export_onnx(file, output, plain=plain)
     say(f"Wrote {output} ({decimal(output.stat().st_size)})")

@@ -2,13 +2,17 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
+import weakref
+from collections import deque
 
 import numpy as np
 
 from octavo.engines.cpu.kernel import LINE, round_up
 
 _HUGE_PAGE = 2 << 20
+_SMALLEST_RECYCLED = 32 << 20
 
 
 def allocate(size: int) -> np.ndarray:
@@ -40,6 +44,31 @@ class Shelf:
         copy = self._free[: array.nbytes].view(array.dtype).reshape(array.shape)
         copy[...], self._free = array, self._free[size:]
         return copy
+
+
+class Recycler:
+    """Makes huge outputs in the memory of the last one that the caller has dropped.
+
+    Fresh pages would each fault and be cleared first. For smaller ones malloc does as much.
+    """
+
+    def __init__(self) -> None:
+        self._dropped: deque[np.ndarray] = deque(maxlen=1)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_RECYCLED:
+            return np.empty(shape, dtype)
+        try:
+            block = self._dropped.pop()
+        except IndexError:
+            block = None
+        if block is None or not size <= len(block) <= 2 * size:
+            block = allocate(size)
+        # Through a memoryview, so that every view of the output keeps `flat` itself alive.
+        flat = np.frombuffer(block.data[:size], dtype)
+        weakref.finalize(flat, self._dropped.append, block).atexit = False
+        return flat.reshape(shape)
 
 
 def return_free_memory() -> None:

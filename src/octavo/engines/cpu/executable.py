@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo.engines.budget import Budget
-from octavo.engines.cpu.arena import Shelf, return_free_memory
+from octavo.engines.cpu.arena import Recycler, Shelf, return_free_memory
 from octavo.engines.cpu.attention import attention_kernel
 from octavo.engines.cpu.channelwise import pool_kernel
 from octavo.engines.cpu.compiler import Function, link
@@ -148,7 +148,9 @@ class Executable:
             if buffer in self.arrays:
                 self._addresses[place] = self.arrays[buffer].ctypes.data
         # An output that the steps might not fill must not show what the process had there before.
-        self._allocators = [np.empty if x.buffer in filled else np.zeros for x in program.outputs]
+        self._allocators = [
+            Recycler().empty if x.buffer in filled else np.zeros for x in program.outputs
+        ]
         self._release(program.constants.keys() - self.places.keys())
         if isinstance(program.constants, StoredConstants):
             return_free_memory()

@@ -45,6 +45,9 @@ def export_onnx(model: Any, path: str | os.PathLike[str], *, plain: bool = False
     require_extra("onnx", "onnxscript", "ONNX export")
     if not isinstance(path, str | os.PathLike):
         raise OctavoError(f"The path is of type {type(path).__name__}. Give a str or a Path.")
+    both_exist = isinstance(model, str | os.PathLike) and all(map(os.path.exists, (model, path)))
+    if both_exist and os.path.samefile(model, path):
+        raise OctavoError(f"{path} is the model to export. Choose another name.")
     reference, interface, metadata = _reference_of(quantized_network(model))
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():

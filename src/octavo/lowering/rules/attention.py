@@ -90,7 +90,7 @@ def attention(
         # In the queries' order, the heads are joined again without a copy.
         c.temporary("float32", (*scores[:-1], value.shape[-1]), queries.axis_order()),
     )
-    is_tolerant = _ends_in_bytes(c.node) and not c.node.meta.get("float_scores")
+    is_tolerant = c.node.meta.get("integer_scores", False) and _ends_in_bytes(c.node)
     c.steps.append(replace(step, integer=is_tolerant and may_be_integer(step)))
     return Lazy.of(step.output)
 
