@@ -15,7 +15,7 @@ from octavo.graph.nodes import aten
 from octavo.graph.ops import peak_scales
 from octavo.program.attention import largest_word
 
-_MOST_NOISE = 1e-4  # Of the result's power, which is about what rounding it to 8 bits adds.
+_MOST_NOISE = 1e-6  # Of the result's power: little even beside an int16 layer's rounding.
 
 
 def note_integer_scores(module: GraphModule, pieces: Sequence[Inputs]) -> None:
