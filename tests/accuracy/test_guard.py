@@ -6,6 +6,7 @@ from small_models import Model, assert_near, batches
 from torch import nn
 
 import octavo
+from octavo.accuracy import guard
 from octavo.accuracy.samples import Cutter
 from octavo.report.decisions import Report
 
@@ -129,3 +130,18 @@ def test_batches_are_cut_between_samples_and_not_along_a_sequence():
     model = Model(lambda m, x: m.attention(x, x, x)[0], attention=nn.MultiheadAttention(8, 2))
     pieces = Cutter(octavo.prepare(model, batch), [[batch]]).cut([[batch]], 1)
     assert [x.shape for (x,) in pieces] == [(6, 1, 8)] * 4
+
+
+def test_a_compiled_model_that_falls_short_of_what_the_guard_saw_is_refined_again(monkeypatch):
+    judge = guard._judge
+
+    def flattering(module, plan, outputs, floor):
+        reference, verdict = judge(module, plan, outputs, floor)
+        return reference, verdict if floor else verdict._replace(sqnr_db=26, missing_db=0)
+
+    monkeypatch.setattr(guard, "_judge", flattering)
+    monkeypatch.setattr(guard._Plan, "take_cheap_raises", lambda plan: None)
+    torch.manual_seed(0)
+    fast = octavo.quantize(with_a_cancellation(60), batches(4, 8, 64, count=8))
+    assert fast.report.sqnr_db >= 25
+    assert "delicate" in raised(fast)

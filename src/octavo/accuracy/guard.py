@@ -252,7 +252,7 @@ def _below_floor(verdict: _Verdict) -> str:
         )
     else:
         why = "Its top class agrees with float, and more would cost much of the speed."
-    return f"The output stays below {policy.FLOOR_DB:g} dB. {why} Set min_sqnr_db to insist."
+    return f"{policy.BELOW_FLOOR} {why} Set min_sqnr_db to insist."
 
 
 def _noise(decibels: float) -> float:

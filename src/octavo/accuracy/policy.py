@@ -11,6 +11,7 @@ class Budget(NamedTuple):
 
 
 FLOOR_DB = 25.0
+BELOW_FLOOR = f"The output stays below {FLOOR_DB:g} dB."
 LARGE_WEIGHTS = 10**6
 MARGIN_DB, SMALL_MARGIN_DB = 0.75, 1.5
 """Added to a floor, since other samples give other figures, the more so for a small model."""

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from torch import nn
 
-from octavo.accuracy.policy import FLOOR_DB
+from octavo.accuracy.policy import BELOW_FLOOR, FLOOR_DB
 from octavo.api.assembly import Assembly
 from octavo.api.batches import Calibration
 from octavo.api.distributed import Ranks, calibrate_together
@@ -26,6 +26,7 @@ from octavo.graph.capture.subject import as_module
 
 # What `refine` is asked for beyond the floor, each time that the lowered model falls short of it.
 _MARGINS_DB = (1.0, 6.0, 15.0, 40.0)
+_MOST_GAP_DB = 6.0
 
 
 def quantize(
@@ -98,13 +99,13 @@ def _finish(
     calibrated: Callable[[], tuple[Staged, Calibration]],
     has_qconfig: bool,
 ) -> QuantizedModel:
-    """It makes the calibrated model itself, so as to free it before compiling."""
+    """Refine and compile, again with a higher floor if the compiled model falls short."""
     prepared, data = calibrated()
     task = progress.add_task("", total=None)
     # Each part is guarded alone, and their errors add up. Only the whole shows by how much.
     parts = len(prepared.paths) if isinstance(prepared, Assembly) else 1
     is_in_parts = isinstance(prepared, Assembly) and not prepared.is_whole
-    wanted = FLOOR_DB if min_sqnr_db is None and is_in_parts and not has_qconfig else min_sqnr_db
+    wanted = FLOOR_DB if min_sqnr_db is None and not has_qconfig else min_sqnr_db
     floor, margins = min_sqnr_db, list(_MARGINS_DB)
     while True:
         progress.update(task, description="Refining")
@@ -116,14 +117,18 @@ def _finish(
         reached = fast.report.sqnr_db
         if wanted is None or reached is None or reached >= wanted:
             return fast
-        if not margins and min_sqnr_db is None:
+        guard_gave_up = floor is None and any(BELOW_FLOOR in note for note in fast.report.notes)
+        if (guard_gave_up and not is_in_parts) or (not margins and min_sqnr_db is None):
             return fast
         if not margins:
             raise OctavoError(
                 f"The quantized model reaches {reached:.1f} dB, but min_sqnr_db is "
                 f"{wanted:g}. Lower it, or leave more layers to Octavo in the qconfig."
             )
-        floor = wanted + 10 * math.log10(max(1, parts)) + margins.pop(0)
+        # In a very sensitive model the guard's graph and the engine round differently enough to
+        # differ by some dB, so the same request would give the same model.
+        gap = 10 * math.log10(max(1, parts)) if is_in_parts else min(wanted - reached, _MOST_GAP_DB)
+        floor = wanted + gap + margins.pop(0)
 
 
 @contextmanager
