@@ -129,6 +129,7 @@ def _finish(
         # differ by some dB, so the same request would give the same model.
         gap = 10 * math.log10(max(1, parts)) if is_in_parts else min(wanted - reached, _MOST_GAP_DB)
         floor = wanted + gap + margins.pop(0)
+        del refined, fast
 
 
 @contextmanager
