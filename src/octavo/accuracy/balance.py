@@ -119,6 +119,15 @@ def weight_terms(products: Sequence[Product], seen: Activations) -> list[Term]:
     return terms
 
 
+def weight_noise(product: Product, candidates: Sequence[Tensor]) -> Tensor:
+    """What rounding would cost for each of these weights of a Linear, were its inputs as loud."""
+    peaks = torch.stack(
+        [x.abs().amax(1) * (x.norm() / candidates[0].norm()) ** -1 for x in candidates]
+    )
+    spread = product.centred_rows().square_().mean(1).sum() * _ROUNDING_GAIN
+    return (peaks / _levels(product)).square() @ product.sensitivity[0] * spread / 12
+
+
 def table_terms(products: Sequence[Product], tables: Sequence[Table]) -> list[Term]:
     """For the tables that are to share the integers of one of these layers."""
     terms = []

@@ -49,10 +49,18 @@ class _Verdict(NamedTuple):
 
 
 def guard(
-    module: GraphModule, units: Sequence[Unit], outputs: Outputs, min_sqnr_db: float | None
+    module: GraphModule,
+    units: Sequence[Unit],
+    saved: float,
+    outputs: Outputs,
+    min_sqnr_db: float | None,
 ) -> GraphModule:
-    """Raise layers of `module` in place, and return its reference graph."""
+    """Raise layers of `module` in place, and return its reference graph.
+
+    The noise that rotating has `saved` may be spent again on int7.
+    """
     plan = _Plan(module, units)
+    won_db = 10 * math.log10(1 + saved / plan.noise) if plan.noise else 0.0
     plan.take_cheap_raises()
     cheap = plan.copy()
     reference, verdict = _judge(module, plan, outputs, min_sqnr_db)
@@ -65,7 +73,7 @@ def guard(
         reference, verdict = _judge(module, plan, outputs, min_sqnr_db)
     safe = plan.copy()
     for share in _NARROWING_SHARES:
-        if not plan.narrow(share * _spare_db(verdict, min_sqnr_db)):
+        if not plan.narrow(share * _spare_db(verdict, won_db, min_sqnr_db)):
             break
         del reference
         reference, narrowed = _judge(module, plan, outputs, min_sqnr_db)
@@ -230,12 +238,11 @@ def _judge(
     return reference, _Verdict(sqnr_db, max(missing, excess_db), False, cause)
 
 
-def _spare_db(verdict: _Verdict, min_sqnr_db: float | None) -> float:
+def _spare_db(verdict: _Verdict, won_db: float, min_sqnr_db: float | None) -> float:
     """Calibration samples can flatter a model, so however good it looks, only so much is spent."""
     leniency = 0.0 if min_sqnr_db is None else policy.FLOOR_DB - min_sqnr_db
-    return min(
-        -verdict.missing_db - policy.NARROWING_MARGIN_DB, policy.MOST_NARROWING_DB + leniency
-    )
+    most = policy.MOST_NARROWING_DB + leniency
+    return min(-verdict.missing_db - policy.NARROWING_MARGIN_DB, most + won_db * (most > 0))
 
 
 def _still_agrees(difference: Difference) -> bool:

@@ -15,6 +15,7 @@ from octavo.accuracy.sites import channel_axis
 from octavo.errors import OctavoError
 from octavo.graph import ops
 from octavo.graph.nodes import aten, is_weighted, readers, weight_index
+from octavo.graph.rotation import rotated, unrotated
 
 
 @dataclass
@@ -97,11 +98,16 @@ def _original_input(node: Node, x: Tensor) -> Tensor:
     if "rescaling" not in node.meta or not x.is_floating_point():
         return x
     scaling = rescaling_of(node)
+    x = unrotated(x) if scaling.is_rotated else x
     return x * _along(scaling.input_scale, node, x) + _along(scaling.shift, node, x)
 
 
 def _original_output(node: Node, y: Tensor) -> Tensor:
-    return y * _along(rescaling_of(node).output_scale, node, y) if "rescaling" in node.meta else y
+    if "rescaling" not in node.meta:
+        return y
+    scaling = rescaling_of(node)
+    y = rotated(y) if scaling.is_rotated and node.target is aten.embedding.default else y
+    return y * _along(scaling.output_scale, node, y)
 
 
 def _as_read(error: LayerError, x: Tensor) -> Tensor:
@@ -110,6 +116,7 @@ def _as_read(error: LayerError, x: Tensor) -> Tensor:
     if not x.is_floating_point():
         return x
     x = (x - _along(scaling.shift, node, x)) / _along(scaling.input_scale, node, x)
+    x = rotated(x) if scaling.is_rotated else x
     error.inputs += x.numel()
     read: Any = node.args[0]
     if read.target is ops.dequantize_per_row:

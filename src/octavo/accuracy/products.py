@@ -10,6 +10,7 @@ from torch.fx import Node
 from octavo.graph.choice import QuantizedWeight
 from octavo.graph.layers import Layer
 from octavo.graph.nodes import argument, aten
+from octavo.graph.rotation import rotated, unrotated
 from octavo.graph.weights import dequantize
 
 # A weight that several calls read is fitted to each apart, unless the copies would pass both.
@@ -21,12 +22,14 @@ _MOST_COPIED_SHARE = 0.1
 class Rescaling:
     """A layer reads `(x - shift) / input_scale` and writes `y / output_scale`.
 
-    `x` and `y` are the float model's values. Each field has one value a channel, or one for all.
+    `x` and `y` are the float model's values. Each tensor has one value a channel, or one for all.
+    If `is_rotated`, a Linear reads that rotated, and a table writes what must be rotated first.
     """
 
     shift: Tensor = field(default_factory=lambda: torch.zeros(1))
     input_scale: Tensor = field(default_factory=lambda: torch.ones(1))
     output_scale: Tensor = field(default_factory=lambda: torch.ones(1))
+    is_rotated: bool = False
 
 
 def rescaling_of(node: Node) -> Rescaling:
@@ -123,6 +126,12 @@ class Product:
         self.layer.set_weight(self.as_weight(matrices * columns))
         self.rows /= columns
         self.layer.node.meta["rescaling"] = replace(was, input_scale=was.input_scale * scale)
+
+    def rotate_inputs(self) -> None:
+        """Make a Linear compute the same from its input rotated. No rescaling may follow."""
+        self.layer.set_weight(unrotated(self.layer.weight))
+        self.rows = rotated(self.rows)
+        self.layer.node.meta["rescaling"] = replace(rescaling_of(self.layer.node), is_rotated=True)
 
     def rescale_outputs(self, scale: Tensor) -> None:
         """Compute `y / scale`."""

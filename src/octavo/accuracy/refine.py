@@ -13,6 +13,7 @@ from octavo.accuracy.input_limits import with_input_limits
 from octavo.accuracy.layer_errors import LayerErrors
 from octavo.accuracy.outputs import Outputs, scores_exposed
 from octavo.accuracy.ranges import choose_ranges
+from octavo.accuracy.rotation import rotate
 from octavo.accuracy.running import Inputs
 from octavo.accuracy.samples import ONE_LOOK, Cutter
 from octavo.accuracy.smoothing import smooth
@@ -41,7 +42,7 @@ def refine_graph(
         quantized = [layer for layer in layers if layer.precision != "float"]
         survey = take_survey(module, quantized, shares, outputs)
         has_own_ranges = not all(site.fixed or site.is_dynamic for site in survey.sites)
-        reference = guard(module, _fit(module, survey), outputs, min_sqnr_db)
+        reference = guard(module, *_fit(module, survey), outputs, min_sqnr_db)
         del survey
         samples = cutter.cut(outputs.pieces, 1)
         _record_own_errors(module, LayerErrors(exact, reference), cutter.within(ONE_LOOK, samples))
@@ -53,9 +54,11 @@ def refine_graph(
     return module
 
 
-def _fit(module: GraphModule, survey: Survey) -> list[Unit]:
+def _fit(module: GraphModule, survey: Survey) -> tuple[list[Unit], float]:
+    """The units, and the noise that rotating has saved."""
     equalize(module, survey)
     smooth(module, survey)
+    saved = rotate(module, survey)
     choose_ranges(survey)
     drop_idle_norms(survey)
     note_densities(survey)
@@ -66,7 +69,7 @@ def _fit(module: GraphModule, survey: Survey) -> list[Unit]:
             for unit in units:
                 unit.share_with(table)
     tidy(module)
-    return [*units, *map(TableUnit, survey.tables)]
+    return [*units, *map(TableUnit, survey.tables)], saved
 
 
 def _adopt_rounded_weight(layer: Layer) -> None:

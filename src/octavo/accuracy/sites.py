@@ -10,6 +10,7 @@ from octavo.graph.choice import Group, groups
 from octavo.graph.flow import integer_flow
 from octavo.graph.layers import Layer
 from octavo.graph.nodes import aten, observer_at, source
+from octavo.graph.rotation import BLOCK, rotated
 from octavo.observers.base import Observer
 from octavo.observers.uncalibrated import DynamicObserver
 
@@ -45,6 +46,12 @@ class Activations:
         )
         sensitivity = self.sensitivity * scale.square()
         return replace(self, rows=rows, lows=lows, highs=highs, sensitivity=sensitivity)
+
+    def rotated(self) -> "Activations":
+        """For a dynamic site, which needs no extremes."""
+        return replace(
+            self, rows=rotated(self.rows), sensitivity=rotated_sensitivity(self.sensitivity)
+        )
 
 
 @dataclass(eq=False)
@@ -97,6 +104,11 @@ def find_sites(module: GraphModule, layers: list[Layer]) -> list[Site]:
     for site in sites:
         site.fixed = site.observer in fixed or bool(site.observer.known_scale)
     return sites
+
+
+def rotated_sensitivity(sensitivity: Tensor) -> Tensor:
+    """An error in a rotated channel comes back as a sixteenth of it in each of the block."""
+    return sensitivity.view(-1, BLOCK).sum(1).repeat_interleave(BLOCK) / BLOCK**2
 
 
 def channel_axis(layer: Node) -> int:

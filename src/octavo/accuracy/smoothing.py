@@ -22,7 +22,7 @@ _LEAST_GAIN = 1.1
 _LEAST_STATIC_GAIN = 1.5
 # The noise that added nodes must save: more if they part a static layer from its quantize step,
 # and more again if a pool or a cat before them then runs in float.
-_WORTH_NODES = 3e-7
+WORTH_NODES = 3e-7
 _WORTH_STATIC_NODES = 1e-5
 _WORTH_FLOAT_OPS = 1e-4
 
@@ -59,17 +59,20 @@ class _Change:
 
 
 def smooth(module: GraphModule, survey: Survey) -> None:
-    """Sites whose readers share their weights get the same scales."""
+    for sites in changeable_sites(survey):
+        changes = [_Change(survey, site) for site in sites]
+        if (scale := _best_scale(module, changes)) is not None:
+            for change in changes:
+                change.make(module, scale)
+
+
+def changeable_sites(survey: Survey) -> list[list[Site]]:
+    """Sites whose readers share their weights come together, since they must change alike."""
     alike = defaultdict(list)
     for site in survey.sites:
         shared = frozenset(product.shared for product in survey.readers(site)) - {None}
         alike[shared or site].append(site)
-    for sites in alike.values():
-        if all(map(_can_smooth, sites)):
-            changes = [_Change(survey, site) for site in sites]
-            if (scale := _best_scale(module, changes)) is not None:
-                for change in changes:
-                    change.make(module, scale)
+    return [sites for sites in alike.values() if all(map(_can_smooth, sites))]
 
 
 def _can_smooth(site: Site) -> bool:
@@ -99,7 +102,7 @@ def _least_saving(module: GraphModule, site: Site) -> float:
     if _own_norm(module, site):
         return 0.0
     if site.is_dynamic:
-        return _WORTH_NODES
+        return WORTH_NODES
     sharers = module.graph.find_nodes(op="call_module", target=site.node.target)
     return _WORTH_FLOAT_OPS if len(sharers) > 1 else _WORTH_STATIC_NODES
 

@@ -4,10 +4,12 @@ import torch
 from torch.fx import GraphModule
 
 from octavo.accuracy.products import Rescaling, rescaling_of
+from octavo.accuracy.sites import rotated_sensitivity
 from octavo.accuracy.survey import Table
 from octavo.graph import nodes
 from octavo.graph.layers import Layer
 from octavo.graph.nodes import aten
+from octavo.graph.rotation import BLOCK, insert_rotation, rotated
 from octavo.graph.weights import dequantize
 
 _SMALL_SHARE = 0.002
@@ -40,7 +42,7 @@ def table_noise(table: Table) -> float:
 def share_integers(module: GraphModule, table: Table, other_noise: float) -> bool:
     """Let the table use the head's integers if they serve, so that they are stored once.
 
-    The head's columns were scaled to suit its input, which a product after the lookup undoes.
+    The head's columns were scaled and rotated to suit its input, which nodes after the lookup undo.
     Returns whether they are shared.
     """
     if (head := table.head) is None:
@@ -50,20 +52,26 @@ def share_integers(module: GraphModule, table: Table, other_noise: float) -> boo
     if pinned is None or layer.precision == "float" or (scaling.output_scale != 1).any():
         return False
     gains = (1 / scaling.input_scale).expand_as(table.columns)
-    noise = table.noise(dequantize(*pinned)[used] * gains - layer.weight[used], used)
+    rows = dequantize(*pinned)[used]
+    rows = rotated(rows) if scaling.is_rotated else rows
+    noise = table.noise(rows * gains - layer.weight[used], used)
     if noise - table_noise(table) > max(_WORTH_SHARING * other_noise, _HARMLESS):
         return False
     layer.set_weight(head.layer.weight)
     follow_head(table)
     table.columns = table.columns * gains.square()
-    layer.node.meta["rescaling"] = Rescaling(output_scale=gains)
+    layer.node.meta["rescaling"] = Rescaling(output_scale=gains, is_rotated=scaling.is_rotated)
+    value, readers, site = layer.node, list(layer.node.users), layer.node.next
+    if scaling.is_rotated:
+        table.columns = rotated_sensitivity(table.columns) * BLOCK**2
+        value = insert_rotation(module, value, site)
     if (gains != 1).any():
-        readers, site = list(layer.node.users), layer.node.next
         constant = nodes.add_constant(module, f"{layer.node.name}_gain", gains, layer.node)
         with module.graph.inserting_before(site):
-            scaled = module.graph.call_function(aten.mul.Tensor, (layer.node, constant))
-        for reader in readers:
-            reader.replace_input_with(layer.node, nodes.tag(scaled, layer.node, torch.float32))
+            value = module.graph.call_function(aten.mul.Tensor, (value, constant))
+        nodes.tag(value, layer.node, torch.float32)
+    for reader in readers:
+        reader.replace_input_with(layer.node, value)
     return True
 
 

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from octavo.graph.rotation import rotation_from
 from octavo.lowering import rules as rules  # Importing them fills RULES.
 from octavo.lowering.context import RULES, Context
 from octavo.lowering.fusion import fuse_epilogues
 from octavo.lowering.live_rows import mark_live_rows
+from octavo.lowering.rules.quantized import rotate
 from octavo.lowering.values import Dequantized, DequantizedRows, Lazy
 from octavo.program.dims import product
 from octavo.program.program import Program
@@ -27,6 +29,7 @@ def lower(reference: GraphModule) -> Program:
     inputs = iter(context.inputs)
     values: dict[Node, Any] = {}
     outputs: list[View] = []
+    rotations = {x: chain[-1] for chain in map(rotation_from, reference.graph.nodes) for x in chain}
     for node in reference.graph.nodes:
         context.node = node
         args, kwargs = map_arg((node.args, dict(node.kwargs)), values.__getitem__)
@@ -38,6 +41,8 @@ def lower(reference: GraphModule) -> Program:
             for source, value in zip(cast(Any, node.args[0]), args[0], strict=True):
                 context.node = source  # What is still to compute belongs to its layer.
                 outputs.append(_as_output(context, context.lazy(value), outputs))
+        elif last := rotations.get(node):
+            values[node] = _share(context, rotate(context, args[0])) if node is last else args[0]
         else:
             values[node] = _share(context, _apply_rule(context, args, kwargs))
     context.steps = fuse_epilogues(context.steps, {view.buffer for view in outputs})

@@ -36,7 +36,8 @@ REDUCTIONS = {
     "peak": Rule(1, ("int32", "int64", "float32")),
     "peak_group": Rule(1, _FLOAT),
 }
-ROW_OPS = {**REDUCTIONS, "running_sum": REDUCTIONS["sum"]}
+ROW_OPS = {**REDUCTIONS, "running_sum": REDUCTIONS["sum"], "hadamard": Rule(1, _FLOAT)}
+HADAMARD_BLOCK = 16
 CHECKS = {"check_number": Rule(1, _ANY, conditions=1), "check_divisor": Rule(1, _ANY, conditions=1)}
 OPS = {
     **dict.fromkeys(("add", "sub", "mul", "min", "max"), Rule(2, _NUMBER)),
@@ -194,6 +195,6 @@ def varying(roots: Iterable[Expr], axis: int) -> set[Expr]:
     for node in nodes(roots):
         moves = node.view is not None and node.view.strides[axis] != 0
         inherits = node.op not in REDUCTIONS and any(arg in found for arg in node.args)
-        if moves or inherits or node.op in ("total", "running_sum"):
+        if moves or inherits or node.op in ("total", "running_sum", "hadamard"):
             found.add(node)
     return found

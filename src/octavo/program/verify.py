@@ -15,7 +15,7 @@ from octavo.errors import OctavoError
 from octavo.program import dims, limits
 from octavo.program.accumulators import input_reach, sums_fit
 from octavo.program.dims import Condition, Dim, Shape, product
-from octavo.program.expr import ROW_OPS, varying
+from octavo.program.expr import HADAMARD_BLOCK, ROW_OPS, varying
 from octavo.program.program import Program
 from octavo.program.steps import (
     Attention,
@@ -224,6 +224,8 @@ class _Verifier:
         self.need(len(step.shape) > 0, "a loop has no axes")
         self.check_shape(step.shape)
         self.at_least(step.shape[-1], 1)
+        if any(node.op == "hadamard" for node in expressions(step)):
+            self.need(step.shape[-1] % HADAMARD_BLOCK == 0, "a rotated row is not whole blocks")
         for store in step.stores:
             self.check_value(store, step.shape, None)
             if store.view.shape != step.shape:

@@ -73,6 +73,14 @@ def running_sum(x: Value, carried: Variable) -> Value:
     return x
 
 
+def hadamard(x: Value) -> Value:
+    """An fma by 1 or -1 adds in some lanes and subtracts in others."""
+    for distance in (1, 2, 4, 8):
+        signs = x.k.vector([-1 if lane & distance else 1 for lane in range(x.lanes)], "float32")
+        x = x.intrinsic("fma", signs, x.shuffle([lane ^ distance for lane in range(x.lanes)]))
+    return x
+
+
 def nearest(k: Kernel, node: Expr, x: Value) -> Value:
     """Below the range of int32, x86's conversion gives the lowest value, as saturating does."""
     if not _largest(k, node.args[0], _DEEPEST_LOOK) <= _NEAREST_CAP / 2:

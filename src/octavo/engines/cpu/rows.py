@@ -12,7 +12,15 @@ from typing import NamedTuple
 
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel, Phase
-from octavo.engines.cpu.primitives import PRIMITIVES, Fold, GroupPeak, cast, nearest, running_sum
+from octavo.engines.cpu.primitives import (
+    PRIMITIVES,
+    Fold,
+    GroupPeak,
+    cast,
+    hadamard,
+    nearest,
+    running_sum,
+)
 from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks, view_strip
 from octavo.program.dims import Dim, ceil_divide
 from octavo.program.expr import CHECKS, REDUCTIONS, Expr, nodes, varying
@@ -249,6 +257,8 @@ class _Writer:
             return cast(k, node, values)
         if node.op == "nearest":
             return nearest(k, node, args[0])
+        if node.op == "hadamard" and chunk is not None:
+            return hadamard(args[0].spread(chunk.lanes))
         if node.op == "bitcast":
             return args[0].bits_as(node.dtype)
         return PRIMITIVES[node.op](*args)

@@ -95,6 +95,13 @@ def _running_sum(x: np.ndarray) -> np.ndarray:
     return chunks.reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
 
 
+def _hadamard(x: np.ndarray) -> np.ndarray:
+    for distance in (1, 2, 4, 8):
+        low, high = np.moveaxis(x.reshape(*x.shape[:-1], -1, 2, distance), -2, 0)
+        x = np.stack([low + high, low - high], -2).reshape(x.shape)
+    return x
+
+
 def _shift(shift: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
     return lambda x, count: shift(x, count & (8 * x.dtype.itemsize - 1))
 
@@ -128,4 +135,5 @@ PRIMITIVES: dict[str, Callable[..., np.ndarray]] = {
     "peak": lambda x: _reduce(x, maximum, lowest(x.dtype)),
     "peak_group": _peak_group,
     "running_sum": _running_sum,
+    "hadamard": _hadamard,
 }

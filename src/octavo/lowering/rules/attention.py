@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from octavo.graph import ops
 from octavo.graph.nodes import aten, is_layout
+from octavo.graph.rotation import rotation_from
 from octavo.lowering.context import Context, lowers
 from octavo.lowering.rules.pointwise import add, scaled_by
 from octavo.lowering.values import Lazy
@@ -98,7 +99,10 @@ def attention(
 def _ends_in_bytes(node: Node) -> bool:
     """Whether all that reads it rounds it to 8 bits, which drowns the error of 16-bit scores."""
     for reader in node.users:
-        if reader.target in ops.QUANTIZE:
+        if rotation := rotation_from(reader):
+            if not _ends_in_bytes(rotation[-1]):
+                return False
+        elif reader.target in ops.QUANTIZE:
             if reader.args[-1] not in (torch.int8, torch.uint8):
                 return False
         elif reader.target is not aten.sym_size.int:

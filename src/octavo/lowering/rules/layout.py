@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from octavo.graph.nodes import aten
 from octavo.lowering.context import Context, lowers
 from octavo.lowering.rules.pointwise import common_dtype
 from octavo.lowering.rules.quantized import with_storage
@@ -48,6 +49,19 @@ def reshape(c: Context, x: Lazy, shape: Sequence[Dim]) -> Lazy:
         raise c.unsupported("it views the bits of one dtype as another")
     known = product(size for size in shape if size != -1)
     return c.reshape(x, tuple(product(x.shape) // known if size == -1 else size for size in shape))
+
+
+@lowers(aten.unflatten.int)
+def unflatten(c: Context, x: Any, axis: int, sizes: Sequence[Dim]) -> Lazy:
+    axis %= len(x.shape)
+    return reshape(c, x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
+
+
+@lowers(aten.flatten.using_ints)
+def flatten(c: Context, x: Any, first: int = 0, last: int = -1) -> Lazy:
+    shape = x.shape or (1,)
+    first, stop = first % len(shape), last % len(shape) + 1
+    return reshape(c, x, (*shape[:first], product(shape[first:stop]), *shape[stop:]))
 
 
 @moves("permute")

@@ -16,7 +16,7 @@ from octavo.lowering.values import (
     Term,
     Weight,
 )
-from octavo.program.expr import Expr
+from octavo.program.expr import Expr, apply
 from octavo.program.quantization import centred, quantize_rows, require_number, round_to_grid
 
 _CHANNELS_LAST_READERS = ("convolution", "pool")
@@ -136,13 +136,22 @@ def dequantize_per_channel(c: Context, q: Any, scales: Any, zero_points: Any, ax
     return c.combine(lambda q, scale, point: centred(q, point) * scale, q, scales, points)
 
 
+def _as_rows(c: Context, x: Any) -> Lazy:
+    """What is still to do with a product's sums is left to its epilogue."""
+    x = c.lazy(x)
+    return Lazy.of(c.dense_along(x, -1)) if c.reads_totals(x) else x
+
+
+def rotate(c: Context, x: Any) -> Lazy:
+    x = _as_rows(c, x)
+    return Lazy(x.shape, apply("hadamard", x.expr))
+
+
 @lowers(ops.quantize_per_row)
 def quantize_per_row(
     c: Context, x: Any, quant_max: int, group_norm: float, dtype: torch.dtype
 ) -> tuple[Quantized, Lazy]:
-    x, name = c.lazy(x), c.dtype(dtype)
-    if c.reads_totals(x):  # Leave that work to the product's epilogue.
-        x = Lazy.of(c.dense_along(x, -1))
+    x, name = _as_rows(c, x), c.dtype(dtype)
     held, shift = _storage(name)
     integers, scale = quantize_rows(x.expr, quant_max, group_norm, shift, c.name)
     storage, scales = c.temporary(held, x.shape), c.temporary("float32", (*x.shape[:-1], 1))
