@@ -45,8 +45,8 @@ class _Gemm:
             schedule_bands, step, weights.depth, most_rows(weights.depth), self.slabs
         )
         self.sums = Matrix(k.scratch(ROWS * _PITCH), _PITCH)
-        # For each tile, whether it may take the shortcut, and then its notes.
-        stride = 4 + weights.shortcut.note_bytes if weights.shortcut else 0
+        # For each tile a line that says whether it may take the shortcut, and then its notes.
+        stride = LINE + round_up(weights.shortcut.note_bytes, LINE) if weights.shortcut else 0
         self.verdicts = Matrix(k.scratch((most_rows(weights.depth) // ROWS + 1) * stride), stride)
 
         band_index, self.group, slab_index = k.unravel(k.task, [0, step.groups, self.slabs])
@@ -66,7 +66,7 @@ class _Gemm:
             with k.when(band.count > _FEW_ROWS), tile_rows(k, band.count) as (number, row, rows):
                 lines = [band.matrix.row(row + k.minimum(line, rows - 1)) for line in range(ROWS)]
                 verdict = self.verdicts.row(number)
-                k.store(verdict, shortcut.examine(k, self.key, lines, verdict + 4))
+                k.store(verdict, shortcut.examine(k, self.key, lines, verdict + LINE))
 
     def multiply(self, column: Value) -> None:
         k, band, weights, tile = self.k, self.band, self.weights, self.weights.tile
@@ -80,7 +80,9 @@ class _Gemm:
             verdict, extent = self.verdicts.row(number), (rows, weights.depth, width)
             operands = band.matrix.from_row(row), Matrix(start, self.panel_bytes), self.sums
             function = self.choose_function(verdict)
-            tile.multiply(k, extent, *operands, ahead(start + size, number), verdict + 4, function)
+            tile.multiply(
+                k, extent, *operands, ahead(start + size, number), verdict + LINE, function
+            )
             k.charge(Phase.GEMM)
             with k.loop(0, rows) as line:
                 place = band.output_row(row + line), self.group * weights.columns + column

@@ -23,6 +23,7 @@ from octavo.engines.cpu.strips import BY_32_BITS, BY_64_BITS, BY_HALVES
 from octavo.engines.cpu.tiles import BLOCK, ROWS
 
 _INT16_MAX = 32767
+_MEASURED_RUN = 4  # Blocks. For each further one, its own largest norm is added.
 
 
 class ShortSums:
@@ -31,13 +32,13 @@ class ShortSums:
     def __init__(self, panels: np.ndarray, zero_point: int) -> None:
         count, steps, columns = panels.shape
         self.zero_point, self.blocks = zero_point, 4 * steps // BLOCK
-        self.note_bytes = 4 * self.blocks
+        self.note_bytes = (ROWS * BLOCK + 8) * self.blocks + 8
         self._sums = np.zeros((count, self.blocks + 2, 2 * columns), np.int16)
-        largest = np.zeros(self.blocks + 1, np.int32)
+        largest = np.zeros((self.blocks + 1, _MEASURED_RUN, 16), np.int32)
         job = np.array([*map(address, (panels, self._sums, largest)), count, steps, columns])
         widest = np.zeros(1, np.int16)
         measure_groups()(address(job), address(widest))
-        self.pairs_fit, self.square_norms = widest[0] <= 128, largest[:-1]
+        self.pairs_fit, self.square_norms = widest[0] <= 128, largest[:-1].max(2)
 
     def column_sums(self) -> np.ndarray:
         """[panels, columns]."""
@@ -49,7 +50,7 @@ class ShortSums:
         return np.hstack([plain_from(self.blocks * BLOCK), totals.view(np.int32)])
 
     def examine(self, k: Kernel, key: tuple, rows: Sequence[Value], notes: Value) -> Value:
-        """Note where each run ends, and say whether every block fits."""
+        """Make the notes that the tile needs, and say whether every block fits."""
         table, is_halved = (
             k.data((*key, "norms"), lambda: self.square_norms),
             self.zero_point != 128,
@@ -60,22 +61,31 @@ class ShortSums:
             bound = (peak.to("int64") & 0xFFFF) * of_weights * (4 if is_halved else 1)
             return peak.differs(0xFFFF) & (bound <= _INT16_MAX**2)
 
-        note, done, passed = k.variable(notes), k.variable(0), k.variable(k.value(True, "bool"))
+        note, done = k.variable(notes + self.blocks * ROWS * BLOCK), k.variable(0)
         of_rows, of_weights = k.variable(k.value(0, "int16", 16)), k.variable(0)
+        length, passed = k.variable(0), k.variable(k.value(True, "bool"))
         with k.repeat_until(lambda: done.get().equals(self.blocks) | ~passed.get()):
-            block = done.get()
-            own = (
-                self._square_norms(k, [row + block * BLOCK for row in rows], is_halved),
-                k.load(table + 4 * block, "int32").to("int64"),
+            block, so_far = done.get(), length.get()
+            blocks = [k.load(row + block * BLOCK, "uint8", BLOCK) for row in rows]
+            for number, x in enumerate(blocks):
+                k.store(notes + (block * ROWS + number) * BLOCK, x)
+            alone, measured = (
+                k.load(table + 4 * (block * _MEASURED_RUN + before), "int32").to("int64")
+                for before in (0, k.minimum(so_far, _MEASURED_RUN - 1))
             )
-            run = of_rows.get().intrinsic("uadd.sat", own[0]), of_weights.get() + own[1]
-            goes_on = fit(*run) | block.equals(0)
-            for so_far, longer, anew in zip((of_rows, of_weights), run, own, strict=True):
-                so_far.set(k.select(goes_on.spread(anew.lanes), longer, anew))
-            note.set(note.get() + k.select(goes_on, 0, 4))
-            k.store(note.get(), ((block + 1) * BLOCK).to("int32"))
+            own = self._square_norms(k, blocks, is_halved), alone, k.value(1)
+            run = (
+                of_rows.get().intrinsic("uadd.sat", own[0]),
+                k.select(so_far < _MEASURED_RUN, measured, of_weights.get() + alone),
+                so_far + 1,
+            )
+            goes_on = fit(*run[:2]) | block.equals(0)
+            for each, longer, anew in zip((of_rows, of_weights, length), run, own, strict=True):
+                each.set(k.select(goes_on.spread(anew.lanes), longer, anew))
+            note.set(note.get() + k.select(goes_on, 0, 8))
+            k.store(note.get(), notes + (block + 1) * (ROWS * BLOCK))
             done.set(block + 1)
-            passed.set(fit(*own))
+            passed.set(fit(*own[:2]))
         return passed.get()
 
     def _square_norms(self, k: Kernel, blocks: Sequence[Value], is_halved: bool) -> Value:
@@ -85,8 +95,7 @@ class ShortSums:
         `vpmaddubsw` takes the square of 128 as negative: as uint16 too large, and so still safe.
         """
         squares = []
-        for block in blocks:
-            x = k.load(block, "uint8", BLOCK)
+        for x in blocks:
             if is_halved:
                 distance = k.maximum(x, self.zero_point) - k.minimum(x, self.zero_point)
                 zeros = k.value(0, "uint8", BLOCK)
@@ -101,30 +110,32 @@ class ShortSums:
 
 @native
 def measure_groups() -> Builder:
-    """Finds each group's sum, each block's largest squared norm, and the largest sum of a pair.
+    """Finds each group's sum, the largest squared norms, and the largest sum of a pair.
 
-    A panel's sums start with a row of zeros. The steps after its last block count as one more.
+    The norms are those of the runs that end in each block, by their length. A panel's sums start with a row of zeros. The steps after its last block count as one more.
     """
     k = Builder("measure_groups", "ptr", "ptr")
     job, result = k.parameters
     panels, sums, largest = (k.load(job + 8 * i, "ptr") for i in range(3))
     count, steps, columns = (k.load(job + 8 * i, "int64") for i in range(3, 6))
     widest, blocks = k.variable(k.value(0, "int16", 16)), steps // 8
-    with (
-        k.loop(0, count) as panel,
-        k.loop(0, blocks + 1) as block,
-        k.loop(0, 4 * columns, 32) as offset,
-    ):
-        total, square = (k.variable(k.value(0, dtype, 16)) for dtype in ("int16", "int32"))
-        with k.loop(8 * block, k.minimum(8 * block + 8, steps)) as step:
-            pairs = k.load(panels + (panel * steps + step) * 4 * columns + offset, "int16", 16)
-            low, high = pairs << 8 >> 8, pairs >> 8
-            widest.set(k.maximum(widest.get(), k.maximum(low + high, 0 - low - high)))
-            total.set(total.get() + low + high)
-            square.set(square.get() + ((low * low + high * high).to("int32") & 0xFFFF))
-        k.store(sums + (panel * (blocks + 2) + block + 1) * 4 * columns + offset, total.get())
-        peak = largest + 4 * block
-        k.store(peak, k.maximum(k.load(peak, "int32"), square.get().fold(k.maximum)))
+    zeros = k.value(0, "int32", 16)
+    with k.loop(0, count) as panel, k.loop(0, 4 * columns, 32) as offset:
+        runs = [k.variable(zeros) for _ in range(_MEASURED_RUN)]
+        with k.loop(0, blocks + 1) as block:
+            total, square = k.variable(k.value(0, "int16", 16)), k.variable(zeros)
+            with k.loop(8 * block, k.minimum(8 * block + 8, steps)) as step:
+                pairs = k.load(panels + (panel * steps + step) * 4 * columns + offset, "int16", 16)
+                low, high = pairs << 8 >> 8, pairs >> 8
+                widest.set(k.maximum(widest.get(), k.maximum(low + high, 0 - low - high)))
+                total.set(total.get() + low + high)
+                square.set(square.get() + ((low * low + high * high).to("int32") & 0xFFFF))
+            k.store(sums + (panel * (blocks + 2) + block + 1) * 4 * columns + offset, total.get())
+            earlier = [zeros, *(run.get() for run in runs[:-1])]
+            for length, (run, before) in enumerate(zip(runs, earlier, strict=True)):
+                run.set(before + square.get())
+                peak = largest + 64 * (block * _MEASURED_RUN + length)
+                k.store(peak, k.maximum(k.load(peak, "int32", 16), run.get()))
     k.store(result, widest.get().fold(k.maximum))
     return k
 

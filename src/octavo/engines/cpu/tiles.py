@@ -218,7 +218,7 @@ class _TileWriter:
         """The sums stay in registers, 32 bits wide."""
         sums = self.variables(self.seeds(weights, 0))
         with self.k.loop(0, self.blocks_end, BLOCK) as offset:
-            self.block(self.long_step, sums, weights, offset)
+            self.block(self.long_step, sums, self.rows, weights, offset)
         self.finish(sums, weights, target)
 
     def paired_sums(self, weights: Value, target: Value) -> None:
@@ -238,35 +238,49 @@ class _TileWriter:
                         factors = dots.byte_sums(a0, w1), dots.byte_sums(a1, w0)
                         total.set(self.long_step(total.get(), *factors))
                 if between is not None:
-                    self.step(self.long_step, sums, weights, offset, between)
+                    self.step(self.long_step, sums, self.rows, weights, offset, between)
         self.finish(sums, weights, target)
 
     def short_sums(self, weights: Value, target: Value) -> None:
         """The 16-bit sums of a run of blocks stay in registers, and the 32-bit sums in memory.
 
-        The notes list where each run ends. The second row of seeds is for the steps after the
-        last block, and the others are running totals of the blocks' 16-bit seeds.
+        The notes hold the rows again, block by block, which one pointer then walks. After them
+        they list where each run ends. The second row of seeds is for the steps after the last
+        block, and the others are running totals of the blocks' 16-bit seeds.
         """
-        k = self.k
-        offset, note, source = k.variable(0), k.variable(self.call.notes), k.variable(self.zeros)
-        with k.repeat_until(lambda: offset.get() >= self.blocks_end):
-            start, stop = offset.get(), k.load(note.get(), "int32").to("int64")
-            vectors = self.weights_at(weights, start, 0)
-            lefts = (self.activations_at(row, start, 0) for row in self.rows)
+        k, width = self.k, 4 * self.tile.columns
+        end = self.call.notes + self.blocks_end * ROWS
+        left, right, source, note = map(k.variable, (self.call.notes, weights, self.zeros, end))
+        seeds = k.variable(self.seeds_at(weights, 2))
+
+        def add_block(shorts: _Sums, first: int) -> None:
+            rows = [left.get() + row * BLOCK for row in range(len(self.rows))]
+            self.block(dots.avx2_shorts, shorts, rows, right.get(), 0, first)
+            left.set(left.get() + ROWS * BLOCK)
+            right.set(right.get() + width * (BLOCK // 4))
+            seeds.set(seeds.get() + width)
+
+        with k.repeat_until(lambda: left.get().equals(end)):
+            stop, first_seeds = k.load(note.get(), "ptr"), seeds.get()
+            vectors = self.weights_at(right.get(), 0, 0)
+            lefts = (
+                self.activations_at(left.get(), BLOCK * row, 0) for row in range(len(self.rows))
+            )
             shorts = [[k.variable(dots.avx2_pair_sums(a, w)) for w in vectors] for a in lefts]
-            self.block(dots.avx2_shorts, shorts, weights, start, first=1)
-            with k.loop(start + BLOCK, stop, BLOCK) as later:
-                self.block(dots.avx2_shorts, shorts, weights, later)
-            before, after = (self.seeds(weights, 2, x) for x in (start, stop))
-            seeds = [
-                b.bits_as("int16") - a.bits_as("int16") for a, b in zip(before, after, strict=True)
+            add_block(shorts, 1)
+            with k.repeat_while(lambda: left.get().differs(stop)):
+                add_block(shorts, 0)
+            starts = [
+                after.bits_as("int16") - before.bits_as("int16")
+                for before, after in zip(
+                    *map(self.seed_vectors, (first_seeds, seeds.get())), strict=True
+                )
             ]
             for row, parts in enumerate(shorts):
-                for vector, (part, seed) in enumerate(zip(parts, seeds, strict=True)):
+                for vector, (part, seed) in enumerate(zip(parts, starts, strict=True)):
                     wide = dots.avx2_widen(part.get() + seed) + self.load(source.get(), row, vector)
                     k.store(self.place(target, row, vector), wide)
-            offset.set(stop)
-            note.set(note.get() + 4)
+            note.set(note.get() + 8)
             source.set(target)
         with k.when((self.call.depth % BLOCK).differs(0)):
             starts = list(enumerate(self.seeds(weights, 1)))
@@ -279,20 +293,23 @@ class _TileWriter:
     def variables(self, starts: list[Value]) -> _Sums:
         return [[self.k.variable(start) for start in starts] for _ in self.rows]
 
-    def seeds(self, weights: Value, row: int, offset: Index = 0) -> list[Value]:
-        """Row `row` of the panel's seeds, and one further for each block before `offset`."""
-        if not self.tile.seeded:
-            dtype = "float32" if self.tile.kind.startswith("floats") else "int32"
-            return [self.k.value(0, dtype, self.lanes)] * self.tile.vectors
+    def seeds(self, weights: Value, row: int) -> list[Value]:
+        return self.seed_vectors(self.seeds_at(weights, row))
+
+    def seeds_at(self, weights: Value, row: int) -> Value:
         columns = self.tile.columns
-        end = weights + self.call.depth // 4 * (columns * self.tile.lane_bytes)
-        start = end + 4 * row * columns + offset * (4 * columns // BLOCK)
-        return self.vectors(start, "int32")
+        return weights + self.call.depth // 4 * (columns * self.tile.lane_bytes) + 4 * row * columns
+
+    def seed_vectors(self, start: Value) -> list[Value]:
+        if self.tile.seeded:
+            return self.vectors(start, "int32")
+        dtype = "float32" if self.tile.kind.startswith("floats") else "int32"
+        return [self.k.value(0, dtype, self.lanes)] * self.tile.vectors
 
     def finish(self, sums: _Sums, weights: Value, target: Value) -> None:
         """Add the steps after the last whole block, and store the sums."""
         with self.k.loop(self.blocks_end, self.call.depth, 4) as offset:
-            self.step(self.long_step, sums, weights, offset, 0)
+            self.step(self.long_step, sums, self.rows, weights, offset, 0)
         self.store(target, sums)
 
     def prefetch(self) -> None:
@@ -301,22 +318,36 @@ class _TileWriter:
         self.ahead.set(self.ahead.get() + self.call.ahead.advance)
 
     def block(
-        self, step: dots.Step, sums: _Sums, weights: Value, offset: Value, first: int = 0
+        self,
+        step: dots.Step,
+        sums: _Sums,
+        rows: list[Value],
+        weights: Value,
+        offset: Index,
+        first: int = 0,
     ) -> None:
         self.prefetch()
         for index in range(first, BLOCK // 4):
-            self.step(step, sums, weights, offset, index)
+            self.step(step, sums, rows, weights, offset, index)
 
-    def step(self, step: dots.Step, sums: _Sums, weights: Value, offset: Value, index: int) -> None:
+    def step(
+        self,
+        step: dots.Step,
+        sums: _Sums,
+        rows: list[Value],
+        weights: Value,
+        offset: Index,
+        index: int,
+    ) -> None:
         vectors = self.weights_at(weights, offset, index)
-        for row, totals in zip(self.rows, sums, strict=True):
+        for row, totals in zip(rows, sums, strict=True):
             a = self.activations_at(row, offset, index)
             dots.add_to_each(step, totals, [a] * len(vectors), vectors)
 
-    def activations_at(self, row: Value, offset: Value, index: int) -> Value:
+    def activations_at(self, row: Value, offset: Index, index: int) -> Value:
         return self.k.load(row + offset + 4 * index, "int32").spread(self.lanes)
 
-    def weights_at(self, weights: Value, offset: Value, index: int) -> list[Value]:
+    def weights_at(self, weights: Value, offset: Index, index: int) -> list[Value]:
         width = self.tile.columns * self.tile.lane_bytes
         start = weights + offset * (width // 4) + index * width
         vectors = self.vectors(start, f"int{8 * self.tile.lane_bytes}")
