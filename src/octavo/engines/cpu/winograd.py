@@ -1,32 +1,21 @@
-"""3x3 convolution by Winograd's F(4x4, 3x3) in integers: a quarter of the products, and exact.
+"""The kernel of a 3x3 convolution by Winograd's F(4x4, 3x3): a quarter of the products, and exact.
 
-A *patch* of 6x6 inputs gives 4x4 outputs. Patch and weights are transformed to 36 *frequencies*,
-each of which is an int16 GEMM over the channels. The weight transform is scaled to be whole, so
-the result is 576 times the true sum, modulo 2^32. As 576 = 9 * 64 and 9 is odd, multiplying by
-the inverse of 9 and shifting by 6 recovers any sum below 2^25.
-
-Tasks are bands of patches by slabs of columns, as in `gemm.py`.
+Each frequency is an int16 GEMM. Tasks are bands of patches by slabs of columns, as in `gemm.py`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
+from octavo.engines.cpu import patches
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks
 from octavo.engines.cpu.tiles import ROWS, Matrix, Tile, tile_rows
-from octavo.engines.cpu.windows import filler, finish_row, slab_columns
-from octavo.program.dims import Dim, ceil_divide, product
+from octavo.engines.cpu.windows import filler, slab_columns
+from octavo.program.dims import Dim, product
 from octavo.program.steps import Product
-
-# 24 times the usual G, but 6 times its last row: the output transform makes up the factor 4.
-_WEIGHT_TRANSFORM = np.array(
-    [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]]
-)
-_INVERSE_OF_9 = pow(9, -1, 2**32)
-_LARGEST_SUM = 2**25 - 1
 
 # With few channels the transforms cost more than they save. With many, the weights, which grow
 # eightfold, take longer to read than the direct kernel takes on the small maps that they meet.
@@ -36,52 +25,20 @@ _BAND_BYTES = 232 << 10
 
 def winograd_time(step: Product, shop: Workshop) -> float:
     """As a share of the direct kernel's."""
-    if not _is_suited(step, shop):
-        return math.inf
-    weight = shop.constants[step.weight]
-    return 0.5 + 0.3 * len(weight) * weight.shape[-1] / shop.isa.winograd_weights
-
-
-def _is_suited(step: Product, shop: Workshop) -> bool:
-    window, weight = step.window, shop.constants[step.weight]
-    plain = window.stride == window.dilation == window.spread == (1, 1) and step.groups == 1
-    if not (plain and window.kernel == (3, 3) and step.input.dtype == "uint8"):
-        return False
+    weight, window = shop.constants[step.weight], step.window
     columns, channels = len(weight), weight.shape[-1]
-    if min(columns, channels) < _FEWEST_CHANNELS or columns * channels > shop.isa.winograd_weights:
-        return False
-    rows = weight.reshape(columns, -1).astype(np.int32)
-    up, down = rows.clip(min=0).sum(1, np.int64), -rows.clip(max=0).sum(1, np.int64)
-    above, below = 255 - step.zero_point, step.zero_point
-    return bool(
-        np.maximum(above * up + below * down, below * up + above * down).max() <= _LARGEST_SUM
-    )
+    share = columns * channels / max(1, shop.isa.winograd_weights)
+    suits = min(columns, channels) >= _FEWEST_CHANNELS and share <= 1
+    if suits and (window.kernel, window.stride) == ((3, 3), (1, 1)):
+        return 0.5 + 0.3 * share if patches.is_exact(step, weight) else math.inf
+    return math.inf
 
 
-def _transform_weights(weight: np.ndarray, tile: Tile, slab: int) -> np.ndarray:
+def _pack(weight: np.ndarray, tile: Tile, slab: int) -> np.ndarray:
     """[N, 3, 3, C] to panels, as [slabs, 36, panels, steps, columns]."""
-    both_axes = np.kron(_WEIGHT_TRANSFORM, _WEIGHT_TRANSFORM).astype(np.float32)
-    padding = [(0, -len(weight) % slab), (0, 0), (0, -weight.shape[-1] % CHUNK)]
-    padded = np.pad(weight.reshape(len(weight), 9, -1), padding)
-    spectra = (both_axes @ padded.astype(np.float32)).astype(np.int16)  # Small integers: exact.
-    return tile.pack(spectra.reshape(-1, slab, 36, padded.shape[-1]).swapaxes(1, 2))
-
-
-def _input_transform(d: Sequence[Value]) -> list[Value]:
-    even_far, odd_far = d[4] - (d[2] << 2), d[3] - (d[1] << 2)
-    even, odd = d[4] - d[2], (d[3] - d[1]) << 1
-    first, last = even + ((d[0] - d[2]) << 2), d[5] - d[3] - (odd << 1)
-    return [first, even_far + odd_far, even_far - odd_far, even + odd, even - odd, last]
-
-
-def _output_transform(m: Sequence[Value]) -> list[Value]:
-    near_sum, near_gap, far_sum, far_gap = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + near_sum + far_sum,
-        near_gap + (far_gap << 1),
-        near_sum + (far_sum << 2),
-        near_gap + (((far_gap << 1) + m[5]) << 2),
-    ]
+    padding = [(0, -len(weight) % slab), (0, 0), (0, 0), (0, -weight.shape[-1] % CHUNK)]
+    spectra = patches.transform_weights(np.pad(weight, padding))
+    return tile.pack(spectra.reshape(-1, slab, *spectra.shape[1:]).swapaxes(1, 2))
 
 
 def winograd_kernel(step: Product, shop: Workshop, index: int) -> Kernel:
@@ -101,26 +58,27 @@ class _Winograd:
         self.spectrum = round_up(most * self.depth, LINE) | LINE
         self.plane = round_up(most * 4 * self.slab, LINE) | LINE
         self.spectra, self.products = k.scratch(36 * self.spectrum), k.scratch(36 * self.plane)
-        self.halfway, self.pixels = k.scratch(36 * 4 * self.slab), k.scratch(16 * 4 * self.slab)
+        self.halfway, self.pixels = k.scratch(24 * 4 * self.slab), k.scratch(16 * 4 * self.slab)
         self.addresses = k.scratch(36 * 8)
 
-        grid = (step.input.shape[0], *(ceil_divide(size, 4) for size in step.window.output))
-        patches, slabs = product(grid), -(-self.columns // self.slab)
+        grid, slabs = patches.patch_grid(step, 4), -(-self.columns // self.slab)
         band, slab_index = k.unravel(k.task, [0, slabs])
         first = band * k.span
-        count = k.minimum(k.span, k.size(patches) - first)
+        count = k.minimum(k.span, k.size(product(grid)) - first)
         with k.when(k.starts_group(slabs)), k.grid(k.sizes(grid), first, count) as (row, point):
             self.transform_patch(row, point)
         k.charge(Phase.PACK)
         self.multiply(slab_index, count)
         k.charge(Phase.GEMM)
+        column, sums = slab_index * self.slab, Matrix(self.pixels, 4 * self.slab)
+        columns = column, slab_columns(k, self.columns, self.slab, column)
         with k.grid(k.sizes(grid), first, count) as (row, point):
             self.transform_back(row)
-            self.finish_patch(point, slab_index * self.slab)
+            patches.finish_patch(k, step, point, 4, sums, columns, self.slab)
         k.charge(Phase.EPILOGUE)
 
         def schedule(size: Callable[[Dim], int], threads: int) -> Split:
-            total = size(patches)
+            total = size(product(grid))
             bands = -(-total // most)
             if bands > 1 or slabs < threads:
                 bands = round_up(bands, threads)
@@ -142,28 +100,19 @@ class _Winograd:
             k.store(self.addresses + 8 * (6 * y + x), k.select(inside, address, blank))
 
         def transform(chunk: Chunk) -> None:
+            def pixel(y: int, x: Value) -> Value:
+                return chunk.load(Strip(k.load(self.addresses + 8 * (6 * y + x), "ptr"), "uint8"))
+
             # Lanes past the last channel hold anything; their weights are 0.
-            with k.loop(0, 6) as x:
-                pixels = (k.load(self.addresses + 8 * (6 * y + x), "ptr") for y in range(6))
-                column = [
-                    chunk.load(Strip(p, "uint8")).to("int16") - step.zero_point for p in pixels
-                ]
-                for i, value in enumerate(_input_transform(column)):
-                    k.store(self.halfway + 2 * CHUNK * (6 * i + x), value)
             start = self.spectra + row * self.depth + 2 * chunk.first
-            with k.loop(0, 6) as y:
-                line = [
-                    k.load(self.halfway + 2 * CHUNK * (6 * y + x), "int16", CHUNK) for x in range(6)
-                ]
-                for i, value in enumerate(_input_transform(line)):
-                    k.store(start + (6 * y + i) * self.spectrum, value)
+            patches.transform_patch(k, pixel, step.zero_point, Matrix(start, self.spectrum))
 
         for_chunks(k, self.channels, transform)
 
     def multiply(self, slab_index: Value, count: Value) -> None:
         k, tile, size = self.k, self.tile, self.slab * self.depth
         weights = k.data(
-            (self.step.weight, "winograd"), lambda: _transform_weights(self.weight, tile, self.slab)
+            (self.step.weight, "winograd"), lambda: _pack(self.weight, tile, self.slab)
         )
         ahead = tile.prefetch(k, size, self.depth, self.slab, count)
         with k.loop(0, 36) as frequency, tile_rows(k, count) as (number, row, rows):
@@ -186,31 +135,12 @@ class _Winograd:
                 column = [
                     k.load(start + (6 * y + x) * self.plane, "int32", lanes) for y in range(6)
                 ]
-                for i, value in enumerate(_output_transform(column)):
+                for i, value in enumerate(patches.transform_sums(column, 4)):
                     k.store(self.halfway + (6 * i + x) * pitch + offset, value)
         with k.loop(0, 4) as y, k.loop(0, pitch, 4 * lanes) as offset:
             line = [
                 k.load(self.halfway + (6 * y + x) * pitch + offset, "int32", lanes)
                 for x in range(6)
             ]
-            for i, value in enumerate(_output_transform(line)):
-                k.store(self.pixels + (4 * y + i) * pitch + offset, value * _INVERSE_OF_9 >> 6)
-
-    def finish_patch(self, point: list[Value], column: Value) -> None:
-        k, (image, top, left) = self.k, point
-        height, width = k.sizes(self.step.window.output)
-        count = slab_columns(k, self.columns, self.slab, column)
-        with (
-            k.loop(0, k.minimum(4, height - 4 * top)) as y,
-            k.loop(0, k.minimum(4, width - 4 * left)) as x,
-        ):
-            row = (image * height + 4 * top + y) * width + 4 * left + x
-            finish_row(
-                k,
-                self.step,
-                row,
-                column,
-                count,
-                self.pixels + (4 * y + x) * (4 * self.slab),
-                self.slab,
-            )
+            for i, value in enumerate(patches.transform_sums(line, 4)):
+                k.store(self.pixels + (4 * y + i) * pitch + offset, patches.true_sum(value))
