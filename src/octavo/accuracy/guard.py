@@ -62,9 +62,11 @@ def guard(
     plan = _Plan(module, units)
     won_db = 10 * math.log10(1 + saved / plan.noise) if plan.noise else 0.0
     plan.take_cheap_raises()
-    cheap = plan.copy()
     reference, verdict = _judge(module, plan, outputs, min_sqnr_db)
-    first = verdict
+    if plan.take_cheap_raises(verdict.sqnr_db):
+        del reference
+        reference, verdict = _judge(module, plan, outputs, min_sqnr_db)
+    cheap, first = plan.copy(), verdict
     for overshoot in _OVERSHOOTS_DB:
         step_db = min(verdict.missing_db, _LARGEST_STEP_DB) + overshoot
         if verdict.missing_db <= 0 or not plan.reduce_noise(step_db, verdict, min_sqnr_db is None):
@@ -127,18 +129,23 @@ class _Plan:
                 unit.move_to(rung, self.reasons[unit])
         self._applied = dict(self.rungs)
 
-    def take_cheap_raises(self) -> None:
-        is_large = self.weights >= policy.LARGE_WEIGHTS
+    def take_cheap_raises(self, measured_db: float | None = None) -> bool:
+        """Says whether it took any. A measurement may show more noise than was foreseen."""
+        is_large, before = self.weights >= policy.LARGE_WEIGHTS, dict(self.rungs)
         enough = policy.ENOUGH_DB if is_large else policy.SMALL_ENOUGH_DB
-        while (noise := self.noise) > _noise(enough):
+        goal = _noise(enough)
+        if measured_db is not None:
+            goal = self.noise * _noise(max(enough - measured_db, -_LARGEST_STEP_DB))
+        while (noise := self.noise) > goal:
             bargains = [
                 each
                 for each in self._raises(policy.CHEAP)
                 if each.gain > noise * (1 - _noise(policy.CHEAP_DB_PER_PERCENT * 100 * each.time))
             ]
             if not bargains:
-                return
+                break
             self._take(max(bargains, key=lambda x: x.gain / x.time), "the raise costs little time")
+        return self.rungs != before
 
     def narrow(self, spare_db: float) -> bool:
         """Move the layers that lose least for the time they save to int7. Says whether any did."""

@@ -1,19 +1,22 @@
-"""Moves pointwise loops into the epilogue of the product or pool whose output only they read."""
+"""Moves loops into the steps that make what they read."""
 
 from collections import Counter
 from dataclasses import replace
 
 from octavo.lowering.values import Lazy
 from octavo.program.dims import product
-from octavo.program.expr import nodes, rewrite
-from octavo.program.steps import Loop, Pool, Product, Step, Store, reads, writes
+from octavo.program.expr import ROW_OPS, nodes, rewrite
+from octavo.program.steps import Loop, Pool, Product, Step, Store, expressions, reads, writes
 from octavo.program.views import View
 
 _LONGEST_EPILOGUE = 600
 
 
 def fuse_epilogues(steps: list[Step], outputs: set[str | None]) -> list[Step]:
-    """The fused step takes the loop's place, where the loop's other operands are ready."""
+    """A pointwise loop joins the product or pool whose output only it reads.
+
+    The fused step takes the loop's place, where the loop's other operands are ready.
+    """
     readers = Counter(buffer for step in steps for buffer in {v.buffer for v in reads(step)})
     writers = Counter(view.buffer for step in steps for view in writes(step))
     private = {name for name, count in readers.items() if count == writers[name] == 1} - outputs
@@ -33,6 +36,33 @@ def fuse_epilogues(steps: list[Step], outputs: set[str | None]) -> list[Step]:
         if isinstance(step, Product | Pool) and step.store.view.buffer in private:
             producers[step.store.view.buffer] = index, step
     return list(result.values())
+
+
+def fuse_row_loops(steps: list[Step]) -> list[Step]:
+    """A norm whose result others read too still shares its pass with the quantize step after it."""
+    result: list[Step] = []
+    for step in steps:
+        if result and (both := _joined(result[-1], step)):
+            result[-1] = both
+        else:
+            result.append(step)
+    return result
+
+
+def _joined(first: Step, second: Step) -> Loop | None:
+    if not (isinstance(first, Loop) and isinstance(second, Loop) and len(first.stores) == 1):
+        return None
+    (made,), found = first.stores, expressions(second)
+    read = {view for view in reads(second) if view.buffer == made.view.buffer}
+    if read != {made.view} or not first.shape == second.shape == made.view.shape:
+        return None
+    is_norm = any(node.op in ROW_OPS for node in made.nodes)
+    quantizes = len(second.stores) == 2 and any(node.op == "check_number" for node in found)
+    if not (is_norm and quantizes) or len(made.nodes) + len(found) > _LONGEST_EPILOGUE:
+        return None
+    roots = [store.value for store in second.stores]
+    values = rewrite(roots, lambda node: made.value if node.view == made.view else node)
+    return replace(first, stores=(made, *map(Store, writes(second), values)))
 
 
 def _fuse(producer: Product | Pool, loop: Loop) -> Product | Pool | None:

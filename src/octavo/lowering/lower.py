@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 from octavo.graph.rotation import rotation_from
 from octavo.lowering import rules as rules  # Importing them fills RULES.
 from octavo.lowering.context import RULES, Context
-from octavo.lowering.fusion import fuse_epilogues
+from octavo.lowering.fusion import fuse_epilogues, fuse_row_loops
 from octavo.lowering.live_rows import mark_live_rows
 from octavo.lowering.rules.quantized import rotate
 from octavo.lowering.values import Dequantized, DequantizedRows, Lazy
@@ -45,7 +45,7 @@ def lower(reference: GraphModule) -> Program:
             values[node] = _share(context, rotate(context, args[0])) if node is last else args[0]
         else:
             values[node] = _share(context, _apply_rule(context, args, kwargs))
-    context.steps = fuse_epilogues(context.steps, {view.buffer for view in outputs})
+    context.steps = fuse_row_loops(fuse_epilogues(context.steps, {view.buffer for view in outputs}))
     return mark_live_rows(context.finish(outputs, interface))
 
 

@@ -28,6 +28,8 @@ _LOG_ERFC = (-7.336288e-4, -1.1254592, -0.6409161, -0.10064264, 0.020630874, -0.
 _ATAN = (-0.33333167, 0.19994137, -0.14214206, 0.10678928, -0.075805485, 0.043553155,
          -0.016580923, 0.002974519)  # fmt: skip
 _TAIL_ROOT = (0.91700404, -0.09148128, -0.03175595, -0.0010710031, 0.0019237192, -0.00018860481)
+_TANH_TAIL_ROOT = (0.9170052, -0.09150518, -0.03161772, -0.0013535962, 0.0024234883,
+                   -0.00046150087, 3.625397e-05)  # fmt: skip
 
 
 def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
@@ -176,18 +178,17 @@ def atan(x: Expr) -> Expr:
     return with_sign_of(x, select(far, math.pi / 2 - angle, angle))
 
 
-def gelu(x: Expr) -> Expr:
+def gelu(x: Expr, tail_root: Sequence[float] = _TAIL_ROOT) -> Expr:
     """`max(x, 0) - t * P(Z > t)` with `t = |x|`. The tail's eighth root is a short polynomial."""
     distance = minimum(5.0, abs(x))
-    tail = polynomial(distance, _TAIL_ROOT)
+    tail = polynomial(distance, tail_root)
     for _ in range(3):
         tail = tail * tail
     return fma(-distance, tail, maximum(0.0, x))
 
 
 def gelu_tanh(x: Expr) -> Expr:
-    gain = 2 * math.sqrt(2 / math.pi)
-    return x * sigmoid(x * fma(x * x, gain * 0.044715, gain))
+    return gelu(x, _TANH_TAIL_ROOT)
 
 
 def softplus(x: Expr) -> Expr:

@@ -55,5 +55,6 @@ def quantize_rows(
     if group_norm:
         unit = x * (1.0 / scale)
         scale = scale * maximum(sqrt(apply("peak_group", unit * unit)) / group_norm, 1.0)
-    rounded = (x * (1.0 / scale) + ROUNDER).bits_as("int32")  # No clamp is needed.
-    return rounded + (zero_point - ROUNDER_BITS), scale
+    # No clamp is needed, and an even zero point leaves ties as they are.
+    rounded = (x * (1.0 / scale) + (ROUNDER + zero_point)).bits_as("int32")
+    return rounded - ROUNDER_BITS, scale

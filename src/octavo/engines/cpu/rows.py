@@ -112,9 +112,13 @@ class _Writer:
             for level in range(last)
         ]
         roots = [[node.args[0] for node in group] for group in reductions]
-        # A value that is reduced is stored by the same pass.
+        # A value that a reduction needs is stored by the same pass.
+        behind = [set(nodes(group)) & self.varying for group in roots]
         self.stored_in = {
-            number: next((level for level in range(last) if value in roots[level]), last)
+            number: next(
+                (level for level in range(last) if value in roots[level] or value in behind[level]),
+                last,
+            )
             if number not in self.once
             else last
             for number, value in enumerate(self.values)
