@@ -70,7 +70,7 @@ class Tile:
     """One variant of the function. `pitch` builds in the stride of the sums, unless it is 0.
 
     A `seeded` tile's panels have seeds. The first row is for plain sums, and the rest for the
-    faster function.
+    faster function. So does `depth` that of the rows, whose last steps are then spelled out.
     """
 
     isa: Isa
@@ -78,6 +78,7 @@ class Tile:
     vectors: int
     seeded: bool = False
     pitch: int = 0
+    depth: int = 0
 
     @classmethod
     def covering(cls, isa: Isa, kind: Kind, columns: int, pitch: int = 0) -> "Tile":
@@ -178,7 +179,7 @@ def tile_ir(tile: Tile) -> str:
     p = k.parameters
     call = _Arguments(
         p[0],
-        p[1],
+        k.value(tile.depth or p[1]),
         p[2],
         Matrix(*p[3:5]),
         Matrix(*p[5:7]),
@@ -308,8 +309,12 @@ class _TileWriter:
 
     def finish(self, sums: _Sums, weights: Value, target: Value) -> None:
         """Add the steps after the last whole block, and store the sums."""
-        with self.k.loop(self.blocks_end, self.call.depth, 4) as offset:
-            self.step(self.long_step, sums, self.rows, weights, offset, 0)
+        if self.tile.depth:
+            for index in range(self.tile.depth % BLOCK // 4):
+                self.step(self.long_step, sums, self.rows, weights, self.blocks_end, index)
+        else:
+            with self.k.loop(self.blocks_end, self.call.depth, 4) as offset:
+                self.step(self.long_step, sums, self.rows, weights, offset, 0)
         self.store(target, sums)
 
     def prefetch(self) -> None:

@@ -54,6 +54,8 @@ class PackedWeights:
             elif matrix.shape[-1] >= BLOCK and self.columns >= _FEWEST_COLUMNS:
                 self.shortcut = short_sums
         self.depth = 4 * self.panels.shape[1]
+        if self.depth < 2 * BLOCK:
+            self.tile = replace(self.tile, depth=self.depth)
         self.fast_tile = self.tile
         if self.shortcut:
             self.fast_tile = replace(self.tile, kind="paired" if is_paired else "short_sums")
