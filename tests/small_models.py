@@ -40,3 +40,16 @@ def assert_near(fast, model, *args, **kwargs):
 def assert_within_25_db(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert (actual - expected).norm() <= 10 ** (-25 / 20) * expected.norm()
+
+
+def with_spikes(width=64):
+    """A block with a shared norm, and batches in which each row has a few loud channels."""
+
+    def forward(m, x):
+        normed = m.norm(x)
+        return m.down(nn.functional.gelu(m.up(normed))) + 0.01 * normed
+
+    torch.manual_seed(0)
+    layers = {"up": nn.Linear(width, 2 * width), "down": nn.Linear(2 * width, width)}
+    data = [x**5 for x in batches(4, 8, width, count=8)]
+    return Model(forward, norm=nn.LayerNorm(width), **layers), data

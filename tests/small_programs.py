@@ -10,8 +10,9 @@ from torch import nn
 import octavo
 from octavo.program.builder import ProgramBuilder
 from octavo.program.dims import symbol
-from octavo.program.expr import load, total
+from octavo.program.expr import apply, load, total
 from octavo.program.interface import Input
+from octavo.program.quantization import quantize_rows
 from octavo.program.steps import Loop, Product, Store
 
 
@@ -57,6 +58,19 @@ def linear_program(columns, depth):
     store = Store(builder.temporary("int32", (symbol("rows"), columns)), total("int32"))
     builder.steps.append(Product("layer", builder.inputs[0], weight.buffer, store))
     return builder.finish([store.view])
+
+
+def rotating_program(width):
+    """It gives its rows rotated, and rotated again and quantized, with their scales."""
+    shape = symbol("rows"), width
+    builder = ProgramBuilder([Input("x", "float32", shape)])
+    once = apply("hadamard", load(builder.inputs[0]))
+    integers, scale = quantize_rows(apply("hadamard", abs(once)), 63, 0, 128, "layer")
+    values = once, integers.to("uint8"), scale
+    shapes = shape, shape, (shape[0], 1)
+    results = [builder.temporary(x.dtype, size) for x, size in zip(values, shapes, strict=True)]
+    builder.steps.append(Loop("layer", shape, tuple(map(Store, results, values))))
+    return builder.finish(results)
 
 
 def partly_filled_program():

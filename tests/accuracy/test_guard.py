@@ -140,7 +140,7 @@ def test_a_compiled_model_that_falls_short_of_what_the_guard_saw_is_refined_agai
         return reference, verdict if floor else verdict._replace(sqnr_db=26, missing_db=0)
 
     monkeypatch.setattr(guard, "_judge", flattering)
-    monkeypatch.setattr(guard._Plan, "take_cheap_raises", lambda plan: None)
+    monkeypatch.setattr(guard._Plan, "take_cheap_raises", lambda *_: False)
     torch.manual_seed(0)
     fast = octavo.quantize(with_a_cancellation(60), batches(4, 8, 64, count=8))
     assert fast.report.sqnr_db >= 25

@@ -90,6 +90,7 @@ def test_fma_rounds_once_where_float64_would_round_twice():
         ("sigmoid", 4e-7, 1e-38),
         ("tanh", 3e-6, 0),
         ("gelu", 2e-7, 3e-6),
+        ("gelu_tanh", 2e-7, 3e-6),
         ("sin", 0, 3e-7),
         ("cos", 0, 3e-7),
     ],
@@ -97,13 +98,12 @@ def test_fma_rounds_once_where_float64_would_round_twice():
 def test_functions_are_as_close_as_documented(name, relative, absolute):
     sizes = np.logspace(-44, 5 if name in ("sin", "cos") else 38, 4000)
     x = np.float32([*sizes, *-sizes, *np.linspace(-110, 110, 8001), np.nan, -np.inf, np.inf])
-    x = x[:-2] if name == "gelu" else x  # PyTorch gives NaN for the infinities.
+    x = x[:-2] if "gelu" in name else x  # PyTorch gives NaN for the infinities.
     ((actual,),) = run_everywhere(
         program_of(lambda x: [getattr(functions, name)(x)], "float32"), [x]
     )
-    exact = getattr(torch.nn.functional if name == "gelu" else torch, name)(
-        torch.tensor(x).double()
-    )
+    gelus = {"gelu": torch.nn.GELU(), "gelu_tanh": torch.nn.GELU("tanh")}
+    exact = (gelus.get(name) or getattr(torch, name))(torch.tensor(x).double())
     np.testing.assert_allclose(actual, exact.float().numpy(), relative, absolute)
 
 

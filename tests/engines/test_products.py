@@ -77,6 +77,18 @@ def test_runs_of_blocks_end_before_their_sums_could_wrap(weight_value, zero_poin
     check_linear(np.full((17, x.shape[1]), weight_value, np.int8), [x], zero_point)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_runs_whose_loudest_column_changes_from_block_to_block(seed):
+    # Each group's inputs are proportional to one column's weights, so its bound is tight.
+    rng = np.random.default_rng(seed)
+    weight = rng.integers(0, 33, (24, 11), np.int8).repeat(32, 1)
+    gains = np.linspace(0.2, 3.9, 40)[:, None, None] * np.ones((1, 6, 1))
+    rows = [
+        (128 + sign * gains * column).reshape(-1, 352) for column in weight[:6] for sign in (1, -1)
+    ]
+    check_linear(weight, [np.concatenate(rows).astype(np.uint8)], 128)
+
+
 @pytest.mark.parametrize(("columns", "depth"), [(5, 32), (47, 63), (48, 64), (101, 200)])
 def test_seven_bit_operands_at_and_past_their_limits(columns, depth):
     rng = np.random.default_rng(depth)
@@ -105,6 +117,9 @@ def test_float_linear(weight_dtype):
 
 CONVOLUTIONS = {
     "stem": ((32, 7, 7, 3), {"stride": 2, "padding": 3}),
+    "stem 5x5": ((17, 5, 5, 3), {"stride": 2, "padding": 2}),
+    "stem 6x6": ((40, 6, 6, 2), {"stride": 2, "padding": 2}),
+    "stem 8x8": ((5, 8, 8, 4), {"stride": 2, "padding": 5}),
     "pointwise": ((48, 1, 1, 64), {}),
     "strided pointwise": ((20, 1, 1, 32), {"stride": 2}),
     "3x3": ((32, 3, 3, 32), {"padding": 1}),
@@ -168,6 +183,19 @@ def test_3x3_convolution_with_the_largest_sums(scale):
     x = np.full((1, 9, 9, 64 * scale), 255, np.uint8)
     ((sums,),) = run_everywhere(product_program("uint8", weight), [x])
     np.testing.assert_array_equal(sums, np.tile(255 * weight.sum((1, 2, 3), int), (49, 1)))
+
+
+@pytest.mark.parametrize("zero_point", [0, 255])
+def test_stem_with_the_largest_transformed_weights(zero_point):
+    rng = np.random.default_rng(0)
+    weight = rng.choice(np.array([-128, 127], np.int8), (16, 8, 8, 3))
+    by_cells = (np.arange(8)[:, None] // 2 + np.arange(8) // 2) % 2
+    weight[0], weight[1], weight[2] = -128, 127, np.where(by_cells, 127, -128)[..., None]
+    program = product_program("uint8", weight, zero_point, stride=2, padding=1)
+    assert generate(program.steps[0], Workshop(ISAS["avx2"], program.constants), 0).name == "stem"
+    images = rng.choice(np.array([0, 255], np.uint8), (3, 1, 40, 61, 3))
+    images[0] = 255 - zero_point
+    run_everywhere(program, *([x] for x in images))
 
 
 @pytest.mark.parametrize("name", ["avx2", "avxvnni", "avx512vnni"])

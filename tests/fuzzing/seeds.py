@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from small_models import Model
+from small_programs import rotating_program
 from torch import nn
 
 import octavo
@@ -41,6 +42,7 @@ def _models():
     yield "pool", nn.Sequential(conv(3, 8, 3), nn.MaxPool2d(2)), (torch.randn(2, 3, 7, 8),)
     yield "depthwise", conv(8, 8, 3, padding=1, groups=8), (torch.randn(2, 8, 5, 6),)
     yield "winograd", conv(32, 32, 3, padding=1), (torch.randn(2, 32, 5, 6),)
+    yield "stem", conv(3, 8, 7, 2, 3), (torch.randn(2, 3, 9, 14),)
     yield "sparse", conv(128, 128, 1), (torch.rand(2, 128, 2, 3),)
     yield "transposed", nn.ConvTranspose1d(4, 6, 3, 2, groups=2), (torch.randn(2, 4, 9),)
     yield "tokens", Tokens(), (ids, torch.arange(5) < torch.tensor([[3], [5]]))
@@ -60,6 +62,8 @@ def write_seeds(folder):
         steps = (replace(x, **hints) if type(x) is kind else x for x in program.steps)
         write_program(replace(program, steps=tuple(steps)), folder / f"{name}.safetensors")
         np.savez(folder / f"{name}.npz", *inputs)
+    write_program(rotating_program(48), folder / "rotating.safetensors")
+    np.savez(folder / "rotating.npz", torch.randn(3, 48))
     oldest = Path(__file__).parents[1] / "program" / "version_1.safetensors"
     kept = np.load(oldest.with_suffix(".npz"))
     shutil.copy(oldest, folder)

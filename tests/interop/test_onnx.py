@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from safetensors.numpy import load, save
-from small_models import Model, batches, with_linear
+from small_models import Model, batches, with_linear, with_spikes
 from tiny_hub import bert, tokenized
 from torch import nn
 
@@ -70,6 +70,14 @@ def residual_net():
         last=nn.Conv2d(32, 32, 1, 2),
         head=nn.Linear(32, 10),
     )
+
+
+def test_rotated_inputs_are_exported_from_a_saved_file(tmp_path):
+    model, data = with_spikes()
+    (fast := octavo.quantize(model, data)).save(tmp_path / "model.safetensors")
+    path = exported(tmp_path / "model.safetensors", tmp_path)
+    assert any("hadamard" in x.name for x in onnx.load(path).graph.initializer)
+    assert_as_accurate(in_onnx_runtime(path).run, model, fast, [data[0], data[1][:1, :3]])
 
 
 def test_a_static_model_lands_on_int8_kernels_at_any_size(tmp_path):

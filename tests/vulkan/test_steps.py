@@ -12,9 +12,15 @@ import torch
 import torch.nn.functional as F
 from lowering.test_ops import Function
 from random_graphs import RandomGraph
+from small_models import with_spikes
+from small_programs import rotating_program
 from torch import nn
 from vulkan_checks import BOTH, run_on_vulkan
 
+import octavo
+from octavo import OctavoError
+from octavo.engines.reference.engine import ReferenceEngine
+from octavo.engines.vulkan.engine import VulkanEngine
 from octavo.graph.capture import capture
 from octavo.lowering.lower import lower
 from octavo.program.builder import ProgramBuilder
@@ -58,6 +64,22 @@ def test_rows_are_quantized_as_on_the_cpu_where_no_float_rounds(width):
     x[:, 0], x[1, 1:] = 127, 1
     ((_, scales),) = run_on_vulkan(builder.finish(results), [x])
     assert scales[1] == 1 < scales[0]
+
+
+@pytest.mark.parametrize("width", [16, 1040])
+def test_rotated_rows_have_the_bits_of_the_cpu(width):
+    x = np.random.default_rng(0).standard_normal((5, width), np.float32)
+    run_on_vulkan(rotating_program(width), [x], [x[:1]])
+    with pytest.raises(OctavoError, match="layer"):
+        VulkanEngine(rotating_program(width)).run([x * np.float32("nan")])
+
+
+def test_a_norm_that_shares_its_step_with_a_rotation():
+    model, data = with_spikes()
+    program = octavo.quantize(model, data).program
+    x = data[0].numpy()
+    (expected,), (actual,) = (kind(program).run([x]) for kind in (ReferenceEngine, VulkanEngine))
+    assert np.linalg.norm(actual - expected) < 2e-3 * np.linalg.norm(expected)
 
 
 def test_attention_with_masks_and_a_row_that_is_all_masked():

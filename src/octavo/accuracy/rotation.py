@@ -35,7 +35,8 @@ def rotate(module: GraphModule, survey: Survey) -> float:
         before, after = noises.tolist()
         if after * _LEAST_GAIN < before and before - after > WORTH_NODES * len(sites):
             saved += before - after
-            for site, site.seen in zip(sites, seen, strict=True):
+            for site, rows in zip(sites, seen, strict=True):
+                site.seen = rows
                 site.node.update_arg(0, insert_rotation(module, nodes.source(site.node), site.node))
             for product in products:
                 product.rotate_inputs()

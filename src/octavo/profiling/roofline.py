@@ -34,6 +34,12 @@ def method_of(kernel: str, work: Work) -> Method:
             "peak."
         )
         return Method("int16", 4, saving)
+    if kernel == "stem":
+        saving = (
+            "The stem kernel does about 1/3 of its convolution's multiplications, in int16. Its "
+            "GOPS count them all, and its limit is 3 times the int16 peak."
+        )
+        return Method("int16", 3, saving)
     if kernel == "sparse":
         saving = (
             "The sparse kernel skips inputs that are 0. Its GOPS count them all, so they can pass "

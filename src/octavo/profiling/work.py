@@ -123,4 +123,4 @@ def _operations_per_element(loop: Loop) -> int:
     if any(node.op in ROW_OPS for node in found):
         moving = varying([store.value for store in loop.stores], len(loop.shape) - 1)
         found = [node for node in found if node in moving or node.op in REDUCTIONS]
-    return sum(1 + (node.op == "fma") for node in found)
+    return sum({"fma": 2, "hadamard": 4}.get(node.op, 1) for node in found)

@@ -95,8 +95,8 @@ def _tile_probe(tile: Tile) -> _Probe:
     left = Matrix(k.scratch(ROWS * (depth + LINE)), depth + LINE)
     weights = Matrix(k.scratch(_PANEL_BYTES), _PANEL_BYTES)
     sums = Matrix(k.scratch(ROWS * tile.pitch), tile.pitch)
-    one_run = k.scratch(4)
-    k.store(one_run, k.value(depth, "int32"))
+    one_run = k.scratch(ROWS * depth + 8)
+    k.store(end := one_run + ROWS * depth, end)
     with k.loop(0, k.task):
         tile.multiply(k, (ROWS, depth, tile.columns), left, weights, sums, notes=one_run)
     assert isinstance(k.scratch_size, int)

@@ -112,7 +112,8 @@ class ShortSums:
 def measure_groups() -> Builder:
     """Finds each group's sum, the largest squared norms, and the largest sum of a pair.
 
-    The norms are those of the runs that end in each block, by their length. A panel's sums start with a row of zeros. The steps after its last block count as one more.
+    The norms are those of the runs that end in each block, by their length. A panel's sums start
+    with a row of zeros. The steps after its last block count as one more.
     """
     k = Builder("measure_groups", "ptr", "ptr")
     job, result = k.parameters

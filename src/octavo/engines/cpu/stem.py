@@ -117,8 +117,8 @@ class _Stem:
             for half, column in zip(halves, columns, strict=True):
                 for y, value in enumerate(patches.transform_sums(column, outputs)):
                     k.store(halfway.row(6 * y + x) + half, value)
-        with k.loop(0, outputs) as y:
+        with k.loop(0, outputs) as top:
             for half in halves:
-                line = [k.load(halfway.row(6 * y + x) + half, "int32", 8) for x in range(6)]
+                line = [k.load(halfway.row(6 * top + x) + half, "int32", 8) for x in range(6)]
                 for place, value in enumerate(patches.transform_sums(line, outputs)):
-                    k.store(sums.row(outputs * y + place) + half, patches.true_sum(value))
+                    k.store(sums.row(outputs * top + place) + half, patches.true_sum(value))

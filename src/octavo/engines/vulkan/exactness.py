@@ -6,7 +6,7 @@ follows a sum of floats is left out, since that sum's order differs from the CPU
 
 from collections.abc import Sequence
 
-from octavo.program.expr import ROW_OPS, Expr, nodes
+from octavo.program.expr import REDUCTIONS, Expr, nodes
 
 _DEGREE, _LONGEST = 3, 16
 
@@ -18,7 +18,7 @@ def exact_nodes(roots: Sequence[Expr]) -> set[Expr]:
     for node in found:
         if node.dtype == "float32" or from_floats.intersection(node.args):
             from_floats.add(node)
-        is_sum = node in from_floats and (node.op == "total" or node.op in ROW_OPS)
+        is_sum = node in from_floats and node.op in ("total", "running_sum", *REDUCTIONS)
         if is_sum or loose.intersection(node.args):
             loose.add(node)
     ends = [root for root in roots if root.dtype != "float32"]

@@ -13,9 +13,15 @@ from octavo.program.views import View
 
 
 class Expressions:
-    """What holds for every point: the nodes that are exact, and the code of each check."""
+    """What holds for every point: the nodes that are exact, and the code of each check.
 
-    def __init__(self, k: Kernel, stores: Sequence[Store]) -> None:
+    The nodes in `stored` are read from there.
+    """
+
+    def __init__(
+        self, k: Kernel, stores: Sequence[Store], stored: Mapping[Expr, View] | None = None
+    ) -> None:
+        self.stored = dict(stored or {})
         self.k, shop, roots = k, k.shop, [store.value for store in stores]
         self.nodes = nodes(roots)
         self.exact = set(self.nodes) if shop.exact else exact_nodes(roots)
@@ -60,9 +66,11 @@ class Element:
         self.values, self.totals, self.carried = dict(known or {}), totals, carried or {}
 
     def value(self, root: Expr) -> str:
-        estimates = self.expressions.estimates
-        for node in nodes([root], lambda x: x in self.values or x in estimates):
-            if node not in self.values:
+        estimates, stored = self.expressions.estimates, self.expressions.stored
+        for node in nodes([root], lambda x: x in self.values or x in estimates or x in stored):
+            if node in stored and node not in self.values:
+                self.values[node] = self.read(node, stored[node], ())
+            elif node not in self.values:
                 self.values[node] = self.estimate(node) if node in estimates else self.compute(node)
         return self.values[root]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from octavo.engines.vulkan.channelwise import channelwise_kernel, is_depthwise
-from octavo.engines.vulkan.loops import loop_kernel
+from octavo.engines.vulkan.loops import loop_kernels
 from octavo.engines.vulkan.matmuls import attention_steps, matmul_kernel
 from octavo.engines.vulkan.products import product_kernel
 from octavo.engines.vulkan.recurrence import recurrence_kernel
@@ -68,7 +68,7 @@ def generate(program: Program, shop: Workshop, most_operands: int) -> list[Launc
 def _rounds_and_stages(step: Step, shop: Workshop) -> tuple[Dim, list[list[Kernel]]]:
     match step:
         case Loop():
-            return 1, [[loop_kernel(step, shop)]]
+            return 1, [[k] for k in loop_kernels(step, shop)]
         case Recurrence():
             return step.stores[0].view.shape[0], [[recurrence_kernel(step, shop)]]
         case Scatter():
@@ -86,7 +86,7 @@ def _rounds_and_stages(step: Step, shop: Workshop) -> tuple[Dim, list[list[Kerne
 def _within_bindings(step: Step, shop: Workshop, most: int) -> Iterator[Step]:
     """Where a step reads more buffers than can be bound, those of each dtype are joined first."""
     read = dict.fromkeys(x.view.buffer for x in expressions(step) if x.view and x.view.buffer)
-    if len(read) <= most:
+    if len(read) + sum(x.op == "hadamard" for x in expressions(step)) <= most:
         yield step
         return
     by_dtype = defaultdict(list)

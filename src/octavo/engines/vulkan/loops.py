@@ -4,18 +4,22 @@ from collections.abc import Sequence
 
 from octavo.engines.vulkan.access import store_run, validity
 from octavo.engines.vulkan.expressions import Element, Expressions
-from octavo.engines.vulkan.rows import rows_kernel
+from octavo.engines.vulkan.rows import rows_kernels
 from octavo.engines.vulkan.shader import RUN, Kernel, Workshop, is_multiple
 from octavo.program.dims import Dim, ceil_divide, product
 from octavo.program.expr import ROW_OPS
 from octavo.program.steps import Loop, expressions
 
 
-def loop_kernel(step: Loop, shop: Workshop) -> Kernel:
-    """Each thread takes a run of elements, in the order in which the first result is stored."""
+def loop_kernels(step: Loop, shop: Workshop) -> list[Kernel]:
     reduces = any(node.op in ROW_OPS for node in expressions(step))
     if reduces or any(store.view.shape != step.shape for store in step.stores):
-        return rows_kernel(step, shop)
+        return rows_kernels(step, shop)
+    return [map_kernel(step, shop)]
+
+
+def map_kernel(step: Loop, shop: Workshop) -> Kernel:
+    """Each thread takes a run of elements, in the order in which the first result is stored."""
     k, count = Kernel("loop_map", shop), product(step.shape)
     axes = [axis for axis in step.stores[0].view.axis_order() if step.shape[axis] != 1]
     first = RUN * k.each(ceil_divide(count, RUN))

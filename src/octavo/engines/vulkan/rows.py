@@ -1,39 +1,46 @@
 """The kernel of a Loop step that reduces. A team of threads takes each row.
 
 Each level of reductions is a pass along the row, and the last pass stores. A pass computes again
-what it needs of the earlier ones, which costs a GPU less than keeping it.
+what it needs of the earlier ones, which costs a GPU less than keeping it. Only a rotation is kept:
+it mixes the elements of several runs, so a kernel of its own writes it first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from octavo.engines.vulkan.access import address, store, store_run, validity
 from octavo.engines.vulkan.expressions import Element, Expressions
+from octavo.engines.vulkan.primitives import primitive
 from octavo.engines.vulkan.shader import RUN, Kernel, Workshop
 from octavo.engines.vulkan.teams import Fold, Team, team_size
 from octavo.program.dims import Dim, ceil_divide, product
-from octavo.program.expr import REDUCTIONS, Expr, nodes, varying
-from octavo.program.steps import Loop
+from octavo.program.expr import HADAMARD_BLOCK, REDUCTIONS, Expr, nodes, varying
+from octavo.program.steps import Loop, expressions
+from octavo.program.views import View
 
 _FOLDS = {"sum": "add", "product": "mul", "peak": "max"}
 _BLOCK = 32  # Of `peak_group`. Its two groups are the lower and the upper halves of the runs.
 
 
-def rows_kernel(step: Loop, shop: Workshop) -> Kernel:
-    k = Kernel("loop_reduce", shop)
-    rows = _Rows(k, step)
-    levels: dict[Expr, int] = {}
-    for node in rows.expressions.nodes:
-        levels[node] = max((levels[x] for x in node.args), default=0) + (node.op in REDUCTIONS)
-    for level in range(1, max(levels.values()) + 1):
-        rows.reduce([node for node, x in levels.items() if node.op in REDUCTIONS and x == level])
-    rows.store()
-    return k
+def rows_kernels(step: Loop, shop: Workshop) -> list[Kernel]:
+    kernels, stored = [], dict[Expr, View]()
+    for node in (x for x in expressions(step) if x.op == "hadamard"):
+        kernels.append(Kernel("loop_rotate", shop))
+        target = shop.scratch("float32", step.shape)
+        _Rows(kernels[-1], step, stored, node.args).rotate(node, target)
+        stored[node] = target
+    kernels.append(Kernel("loop_reduce", shop))
+    _Rows(kernels[-1], step, stored, [each.value for each in step.stores]).store()
+    return kernels
 
 
 class _Rows:
-    def __init__(self, k: Kernel, step: Loop) -> None:
-        self.k, self.step, self.expressions = k, step, Expressions(k, step.stores)
+    """Making one works out the reductions that `roots` need."""
+
+    def __init__(
+        self, k: Kernel, step: Loop, stored: Mapping[Expr, View], roots: Sequence[Expr]
+    ) -> None:
+        self.k, self.step, self.expressions = k, step, Expressions(k, step.stores, stored)
         *outer, self.length = step.shape
         is_serial = any(node.op == "running_sum" for node in self.expressions.nodes)
         size = 1 if is_serial else team_size(k, self.length, product(outer))
@@ -41,11 +48,19 @@ class _Rows:
         self.row = k.unravel(self.team.item, outer)
         self.varying = varying([each.value for each in step.stores], len(outer))
         self.steady = Element(self.expressions, [*self.row, 0], self.team.valid)
+        levels: dict[Expr, int] = {}
+        for node in nodes(roots, stored.__contains__):
+            behind = max((levels.get(x, 0) for x in node.args), default=0)
+            levels[node] = behind + (node.op in REDUCTIONS)
+        for level in range(1, max(levels.values()) + 1):
+            self.reduce(
+                [node for node, x in levels.items() if node.op in REDUCTIONS and x == level]
+            )
 
     def start_pass(self, roots: Sequence[Expr]) -> Callable[[Dim], list[Element]]:
         """Computes what is steady along the row. The result gives the elements of a run."""
         carried = {}
-        for node in nodes(roots, lambda x: x not in self.varying):
+        for node in nodes(roots, lambda x: x not in self.varying or x in self.expressions.stored):
             if node not in self.varying:
                 self.steady.value(node)
             elif node.op == "running_sum":
@@ -75,6 +90,27 @@ class _Rows:
                     peak.add(half.result())
         for node, fold in (folds | peaks).items():
             self.steady.values[node] = fold.result(self.team)
+
+    def rotate(self, node: Expr, target: View) -> None:
+        k, run, exact = self.k, self.start_pass(node.args), node in self.expressions.exact
+        with self.team.share(self.length // HADAMARD_BLOCK) as block:
+            starts = range(0, HADAMARD_BLOCK, RUN)
+            runs = [run(block * HADAMARD_BLOCK + start) for start in starts]
+            values = [element.value(node.args[0]) for each in runs for element in each]
+            for distance in (1, 2, 4, 8):
+                values = [
+                    primitive(
+                        k,
+                        "sub" if i & distance else "add",
+                        "float32",
+                        [values[i & ~distance], values[i | distance]],
+                        exact,
+                    )
+                    for i in range(HADAMARD_BLOCK)
+                ]
+            for start, each in zip(starts, runs, strict=True):
+                points, valid = [x.point for x in each], [x.valid for x in each]
+                store_run(k, target, points, values[start : start + RUN], valid)
 
     def store(self) -> None:
         k, team = self.k, self.team

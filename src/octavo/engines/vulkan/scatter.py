@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from octavo.engines.vulkan.access import address, call, load, locate, narrowed, store
-from octavo.engines.vulkan.loops import loop_kernel
+from octavo.engines.vulkan.loops import map_kernel
 from octavo.engines.vulkan.primitives import primitive
 from octavo.engines.vulkan.shader import Kernel, Workshop
 from octavo.program.dims import Dim
@@ -24,7 +24,7 @@ def scatter_kernels(step: Scatter, shop: Workshop) -> list[Kernel]:
         return [write]
     # Where several values go to one place the last must win, so each first claims its place.
     winners, claim = shop.scratch("int32", output.shape), Kernel("scatter_claim", shop)
-    clear = loop_kernel(Loop(step.name, winners.shape, (Store(winners, const(0, "int32")),)), shop)
+    clear = map_kernel(Loop(step.name, winners.shape, (Store(winners, const(0, "int32")),)), shop)
     with _each_value(claim, step) as (item, place):
         claim.emit(call(claim, "raise_word", winners, place, claim.render(item)) + ";")
     with (
