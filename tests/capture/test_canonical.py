@@ -38,31 +38,6 @@ def test_a_product_with_a_constant_is_a_linear(body):
     assert_same(graph, model, torch.randn(4, 7, 8))
 
 
-def tanh_form(x, cubic=0.044715, half=0.5):
-    return half * x * (1.0 + torch.tanh((2 / torch.pi) ** 0.5 * (x + cubic * x.pow(3.0))))
-
-
-@pytest.mark.parametrize(
-    ("body", "is_gelu"),
-    [
-        (tanh_form, True),
-        (lambda x: tanh_form(x + x.flip(0)), True),
-        (lambda x: x * (1 + (x * 0.7978845608 * (1 + 0.044715 * x * x)).tanh()) * 0.5, True),
-        (lambda x: tanh_form(x, cubic=0.0447), False),
-        (lambda x: tanh_form(x, half=0.4), False),
-        (lambda x: 0.5 * x.flip(0) * (1 + (0.7978845608 * (x + 0.044715 * x**3)).tanh()), False),
-    ],
-)
-def test_a_gelu_that_is_spelled_out_is_one_node(body, is_gelu):
-    model = Model(lambda _, x: body(x))
-    graph = capture(model, torch.randn(2, 8))
-    assert (aten.gelu.default in ops(graph), aten.tanh.default in ops(graph)) == (
-        is_gelu,
-        not is_gelu,
-    )
-    assert_same(graph, model, 2 * torch.randn(5, 8))
-
-
 def test_layers_are_single_nodes_that_know_their_module():
     conv = nn.Conv1d(3, 3, 4, padding="same")
     model = nn.Sequential(conv, nn.BatchNorm1d(3), nn.Dropout(), nn.Sequential(nn.ReLU(True)), conv)

@@ -7,12 +7,14 @@ from torch.fx import GraphModule, Node
 
 from octavo.config.agreement import violations
 from octavo.config.backend import BackendConfig
-from octavo.config.built_in import get_backend_config
+from octavo.config.built_in import BUILT_IN, get_backend_config
 from octavo.config.qconfig import QConfig, QConfigMapping, as_mapping
 from octavo.graph.capture.samples import Samples
 from octavo.graph.choice import Edge, Group
 from octavo.graph.choose import choose
 from octavo.graph.flow import Flow, integer_flow
+from octavo.graph.join_attention import join_attention
+from octavo.graph.join_gelu import join_gelu
 from octavo.graph.layers import weighted_layers
 from octavo.graph.nodes import add_observer, describe, readers, tidy
 from octavo.graph.requests import check_entries
@@ -45,6 +47,10 @@ def observe_in_place(
     module: GraphModule, mapping: QConfigMapping, backend: BackendConfig
 ) -> GraphModule:
     """For a graph that is one part of a model, where an entry may match only in another part."""
+    if backend.name in BUILT_IN:  # Another back end may have patterns for the parts.
+        join_gelu(module.graph)
+        join_attention(module)
+        module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     choose(module, mapping, backend)
     module.meta.pop("module_types", None)  # Later stages are pickled, and some classes cannot be.
     module.meta.update(stage="observed", backend=backend.name)

@@ -107,6 +107,10 @@ def readers(node: Node) -> list[Node]:
     return found
 
 
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
 def constant(module: GraphModule, node: Any) -> Tensor | None:
     """The value of a constant node, or None for any other argument."""
     if not isinstance(node, Node) or source(node).op != "get_attr":

@@ -41,8 +41,8 @@ def insert_rotation(module: GraphModule, x: Node, before: Node) -> Node:
 def rotation_from(start: Node) -> list[Node]:
     """The nodes of the rotation that begins with this one, or none."""
     chain: list[Any] = [start]
-    while len(chain) < len(_CHAIN) and len(chain[-1].users) == 1:
-        chain += chain[-1].users
+    while len(chain) < len(_CHAIN) and (user := nodes.only_user(chain[-1])):
+        chain.append(user)
     if tuple(node.target for node in chain) != _CHAIN:
         return []
     blocks, product, flat = chain

@@ -10,7 +10,6 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
-from octavo.graph.capture.activations import join_gelu
 from octavo.graph.capture.constants import Constants
 from octavo.graph.capture.errors import NotCapturable
 from octavo.graph.capture.exported import ReplayedModel, class_named, exported_stack
@@ -46,7 +45,6 @@ def canonical_graph(
             _simplify(node)
     constants.drop_dead_code()
     constants.fold()
-    join_gelu(graph)
     constants.drop_dead_code()
     make_linear(constants)
     module = CapturedGraph(constants.holder(), graph, "CapturedGraph")

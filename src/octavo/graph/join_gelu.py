@@ -1,15 +1,14 @@
-"""Rewrite GELU's tanh form as `aten.gelu`, where a model has spelled it out, as GPT-2 does."""
+"""Rewriting GELU's tanh form as `aten.gelu`, where a model has spelled it out, as GPT-2 does."""
 
 import math
 import operator
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.polynomial import Polynomial
 from torch.fx import Graph, Node
 
-aten = torch.ops.aten
+from octavo.graph.nodes import aten, is_float, only_user
 
 _ARITHMETIC = {aten.add.Tensor: operator.add, aten.mul.Tensor: operator.mul}
 _X = Polynomial([0, 1])
@@ -21,13 +20,13 @@ def join_gelu(graph: Graph) -> None:
     """`0.5 * x * (1 + tanh(inner))`, with its factors in any order."""
     for node in graph.find_nodes(op="call_function", target=aten.tanh.default):
         x, inner = _polynomial(node.args[0])
-        end = _only_reader(node)
-        if not (x and end and _equal(inner, _INNER) and x.meta["val"].is_floating_point()):
+        end = only_user(node)
+        if not (x and end and _equal(inner, _INNER) and is_float(x)):
             continue
         if (end.target, end.args, end.kwargs) != (aten.add.Tensor, (node, 1), {}):
             continue
         factor = Polynomial([1])
-        while (product := _only_reader(end)) and product.target is aten.mul.Tensor:
+        while (product := only_user(end)) and product.target is aten.mul.Tensor:
             leaf, other = _polynomial(product.args[product.args[0] is end])
             if leaf not in (x, None):
                 break
@@ -35,10 +34,6 @@ def join_gelu(graph: Graph) -> None:
             if _equal(factor, _X / 2):
                 end.target, end.args, end.kwargs = aten.gelu.default, (x,), {"approximate": "tanh"}
                 break
-
-
-def _only_reader(node: Node) -> Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None
 
 
 def _polynomial(value: Any, depth: int = _DEEPEST) -> tuple[Node | None, Polynomial]:
