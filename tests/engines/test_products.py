@@ -77,6 +77,16 @@ def test_runs_of_blocks_end_before_their_sums_could_wrap(weight_value, zero_poin
     check_linear(np.full((17, x.shape[1]), weight_value, np.int8), [x], zero_point)
 
 
+@pytest.mark.parametrize("zero_point", [0, 9])
+@pytest.mark.parametrize("blocks", [1, 2, 5])
+def test_each_pattern_of_loud_blocks(blocks, zero_point):
+    rng = np.random.default_rng(blocks)
+    weight = rng.integers(20, 60, (24, 32 * blocks + 8), np.int8)
+    is_loud = np.arange(2**blocks)[:, None] >> np.arange(blocks + 1) & 1
+    x = np.where(is_loud, 255, 11).repeat(6, 0).repeat(32, 1)[:, :-24].astype(np.uint8)
+    check_linear(weight, [x, *np.split(x, 2**blocks)], zero_point)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_runs_whose_loudest_column_changes_from_block_to_block(seed):
     # Each group's inputs are proportional to one column's weights, so its bound is tight.

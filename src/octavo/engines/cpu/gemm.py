@@ -23,6 +23,7 @@ _WIDEST_SLAB = 256
 _PITCH = 4 * _WIDEST_SLAB + LINE
 _SLAB_BYTES = 24 << 10, 50 << 10
 _FEW_ROWS = 2
+_RETRY_EVERY = 8  # Tiles, once two in a row were examined in vain.
 _PREPARING_SLABS, _READING_ROWS = 0.25, 4
 _SMALLEST_SHARED_WORK = 100_000
 
@@ -63,10 +64,14 @@ class _Gemm:
         if shortcut:
             # A row or two wait for the weights, and do better without reading the seeds too.
             k.store(self.verdicts.start, k.value(False, "bool"))
+            failures = k.variable(0)
             with k.when(band.count > _FEW_ROWS), tile_rows(k, band.count) as (number, row, rows):
                 lines = [band.matrix.row(row + k.minimum(line, rows - 1)) for line in range(ROWS)]
                 verdict = self.verdicts.row(number)
-                k.store(verdict, shortcut.examine(k, self.key, lines, verdict + LINE))
+                k.store(verdict, k.value(False, "bool"))
+                with k.when((failures.get() < 2) | (number % _RETRY_EVERY).equals(0)):
+                    k.store(verdict, passed := shortcut.examine(k, self.key, lines, verdict + LINE))
+                    failures.set(k.select(passed, 0, failures.get() + 1))
 
     def multiply(self, column: Value) -> None:
         k, band, weights, tile = self.k, self.band, self.weights, self.weights.tile

@@ -6,9 +6,10 @@ wraps, so only the lane's final value matters. Seeded with `-zero_point * sum(w)
 `sum((a - zero_point) * w)`, which by Cauchy-Schwarz is at most the product of the two norms.
 A lane goes on through a *run* of blocks, for as long as that product stays under 2^15.
 
-The weights are measured at load, and the activations as they are read. A tile in which a single
-block is too large takes the 32-bit kernel, which gives the same sums. Weights that break the pair
-bound are widened to int16, and so are their activations.
+The weights are measured at load, and the activations as they are read. A block that is too large by
+itself is *loud*, and is added in 32 bits, which gives the same sums. So is its whole tile if most
+blocks are loud, or if there are seeds. Weights that break the pair bound are widened to int16, and
+so are their activations.
 """
 
 from collections.abc import Callable, Sequence
@@ -50,7 +51,7 @@ class ShortSums:
         return np.hstack([plain_from(self.blocks * BLOCK), totals.view(np.int32)])
 
     def examine(self, k: Kernel, key: tuple, rows: Sequence[Value], notes: Value) -> Value:
-        """Make the notes that the tile needs, and say whether every block fits."""
+        """Make the notes that the tile needs, and say whether it is to be used."""
         table, is_halved = (
             k.data((*key, "norms"), lambda: self.square_norms),
             self.zero_point != 128,
@@ -63,7 +64,7 @@ class ShortSums:
 
         note, done = k.variable(notes + self.blocks * ROWS * BLOCK), k.variable(0)
         of_rows, of_weights = k.variable(k.value(0, "int16", 16)), k.variable(0)
-        length, passed = k.variable(0), k.variable(k.value(True, "bool"))
+        length, loud, passed = k.variable(0), k.variable(0), k.variable(k.value(True, "bool"))
         with k.repeat_until(lambda: done.get().equals(self.blocks) | ~passed.get()):
             block, so_far = done.get(), length.get()
             blocks = [k.load(row + block * BLOCK, "uint8", BLOCK) for row in rows]
@@ -79,13 +80,19 @@ class ShortSums:
                 k.select(so_far < _MEASURED_RUN, measured, of_weights.get() + alone),
                 so_far + 1,
             )
-            goes_on = fit(*run[:2]) | block.equals(0)
+            fits = fit(*own[:2])
+            goes_on = (fit(*run[:2]) & fits & so_far.differs(0)) | block.equals(0)
             for each, longer, anew in zip((of_rows, of_weights, length), run, own, strict=True):
                 each.set(k.select(goes_on.spread(anew.lanes), longer, anew))
             note.set(note.get() + k.select(goes_on, 0, 8))
-            k.store(note.get(), notes + (block + 1) * (ROWS * BLOCK))
+            stop = notes + (block + 1) * (ROWS * BLOCK)
+            k.store(note.get(), k.select(fits, stop.as_integer(), 0))
+            length.set(k.select(fits, length.get(), 0))
+            loud.set(loud.get() + (~fits).to("int64"))
             done.set(block + 1)
-            passed.set(fit(*own[:2]))
+            passed.set(
+                fits if self.zero_point else 2 * loud.get() <= k.minimum(block + 2, self.blocks)
+            )
         return passed.get()
 
     def _square_norms(self, k: Kernel, blocks: Sequence[Value], is_halved: bool) -> Value:

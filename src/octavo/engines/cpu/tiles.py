@@ -246,50 +246,60 @@ class _TileWriter:
         """The 16-bit sums of a run of blocks stay in registers, and the 32-bit sums in memory.
 
         The notes hold the rows again, block by block, which one pointer then walks. After them
-        they list where each run ends. The second row of seeds is for the steps after the last
-        block, and the others are running totals of the blocks' 16-bit seeds.
+        they list where each run ends, or 0 for a block that is too loud. The second row of seeds
+        is for the steps after the last block, and the others are running totals of the blocks'
+        16-bit seeds.
         """
         k, width = self.k, 4 * self.tile.columns
         end = self.call.notes + self.blocks_end * ROWS
         left, right, source, note = map(k.variable, (self.call.notes, weights, self.zeros, end))
         seeds = k.variable(self.seeds_at(weights, 2))
 
-        def add_block(shorts: _Sums, first: int) -> None:
-            rows = [left.get() + row * BLOCK for row in range(len(self.rows))]
-            self.block(dots.avx2_shorts, shorts, rows, right.get(), 0, first)
+        def rows() -> list[Value]:
+            return [left.get() + row * BLOCK for row in range(len(self.rows))]
+
+        def advance() -> None:
             left.set(left.get() + ROWS * BLOCK)
             right.set(right.get() + width * (BLOCK // 4))
             seeds.set(seeds.get() + width)
 
-        with k.repeat_until(lambda: left.get().equals(end)):
-            stop, first_seeds = k.load(note.get(), "ptr"), seeds.get()
-            vectors = self.weights_at(right.get(), 0, 0)
-            lefts = (
-                self.activations_at(left.get(), BLOCK * row, 0) for row in range(len(self.rows))
-            )
+        def add_run(stop: Value) -> None:
+            before, vectors = seeds.get(), self.weights_at(right.get(), 0, 0)
+            lefts = (self.activations_at(row, 0, 0) for row in rows())
             shorts = [[k.variable(dots.avx2_pair_sums(a, w)) for w in vectors] for a in lefts]
-            add_block(shorts, 1)
+            self.block(dots.avx2_shorts, shorts, rows(), right.get(), 0, first=1)
+            advance()
             with k.repeat_while(lambda: left.get().differs(stop)):
-                add_block(shorts, 0)
-            starts = [
-                after.bits_as("int16") - before.bits_as("int16")
-                for before, after in zip(
-                    *map(self.seed_vectors, (first_seeds, seeds.get())), strict=True
-                )
-            ]
+                self.block(dots.avx2_shorts, shorts, rows(), right.get(), 0)
+                advance()
+            totals = zip(self.seed_vectors(before), self.seed_vectors(seeds.get()), strict=True)
+            starts = [after.bits_as("int16") - first.bits_as("int16") for first, after in totals]
             for row, parts in enumerate(shorts):
                 for vector, (part, seed) in enumerate(zip(parts, starts, strict=True)):
                     wide = dots.avx2_widen(part.get() + seed) + self.load(source.get(), row, vector)
                     k.store(self.place(target, row, vector), wide)
+
+        with k.repeat_until(lambda: left.get().equals(end)):
+            stop = k.load(note.get(), "int64")
+            is_loud = k.value(False, "bool") if self.tile.seeded else stop.equals(0)
+            with k.when(~is_loud):
+                add_run(stop.as_address())
+            with k.when(is_loud):
+                sums = self.resumed(source.get(), self.seeds(weights, 0))
+                with k.loop(0, BLOCK, 4) as offset:
+                    self.step(self.long_step, sums, rows(), right.get(), offset, 0)
+                self.store(target, sums)
+                advance()
             note.set(note.get() + 8)
             source.set(target)
         with k.when((self.call.depth % BLOCK).differs(0)):
-            starts = list(enumerate(self.seeds(weights, 1)))
-            sums = [
-                [k.variable(self.load(target, row, vector) + seed) for vector, seed in starts]
-                for row in range(len(self.rows))
-            ]
-            self.finish(sums, weights, target)
+            self.finish(self.resumed(target, self.seeds(weights, 1)), weights, target)
+
+    def resumed(self, start: Value, seeds: list[Value]) -> _Sums:
+        return [
+            [self.k.variable(self.load(start, row, v) + seed) for v, seed in enumerate(seeds)]
+            for row in range(len(self.rows))
+        ]
 
     def variables(self, starts: list[Value]) -> _Sums:
         return [[self.k.variable(start) for start in starts] for _ in self.rows]
