@@ -11,7 +11,8 @@ from octavo.engines.cpu.compiler import assembly
 from octavo.engines.cpu.executable import generate
 from octavo.engines.cpu.isa import ISAS, available_isas
 from octavo.engines.cpu.kernel import Workshop
-from octavo.engines.cpu.tiles import Tile, tile_ir
+from octavo.engines.cpu.tile_code import tile_ir
+from octavo.engines.cpu.tiles import Tile
 from octavo.program.builder import ProgramBuilder
 from octavo.program.dims import product, symbol
 from octavo.program.expr import total

@@ -8,7 +8,7 @@ from octavo.engines.cpu.compiler import assembly
 from octavo.engines.cpu.engine import CpuEngine
 from octavo.engines.cpu.executable import generate
 from octavo.engines.cpu.kernel import Workshop
-from octavo.engines.cpu.tiles import tile_ir
+from octavo.engines.cpu.tile_code import tile_ir
 from octavo.errors import OctavoError
 from octavo.profiling.layers import layer_names
 from octavo.profiling.native_calls import engines_of

@@ -7,8 +7,8 @@ from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Workshop
 from octavo.engines.cpu.matmuls import TOTAL, Panels, matrix_tiles, rows_of
 from octavo.engines.cpu.rows import Row, Rows, emit_rows, strips
-from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks, view_strip
-from octavo.engines.cpu.tiles import ROWS, Matrix
+from octavo.engines.cpu.strips import CHUNK, Chunk, Matrix, Strip, for_chunks, view_strip
+from octavo.engines.cpu.tile_code import ROWS
 from octavo.program import expr
 from octavo.program.attention import as_words, float_weights, integer_weights
 from octavo.program.dims import fixed

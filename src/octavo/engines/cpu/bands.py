@@ -6,8 +6,8 @@ memory, a cache-sized band at a time, and so are the live rows of a Linear that 
 
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import LINE, Kernel, round_up
-from octavo.engines.cpu.strips import Chunk, Strip, for_chunks
-from octavo.engines.cpu.tiles import ROWS, Matrix
+from octavo.engines.cpu.strips import Chunk, Matrix, Strip, for_chunks
+from octavo.engines.cpu.tile_code import ROWS
 from octavo.engines.cpu.windows import filler, output_rows, positions
 from octavo.program.dims import fixed, product
 from octavo.program.steps import Product

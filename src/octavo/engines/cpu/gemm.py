@@ -12,8 +12,9 @@ from collections.abc import Callable
 from octavo.engines.cpu.bands import FEWEST_ROWS, Band, LiveBand, most_rows
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
-from octavo.engines.cpu.strips import CHUNK
-from octavo.engines.cpu.tiles import ROWS, Matrix, tile_rows
+from octavo.engines.cpu.strips import CHUNK, Matrix
+from octavo.engines.cpu.tile_code import ROWS
+from octavo.engines.cpu.tiles import tile_rows
 from octavo.engines.cpu.weights import PackedWeights
 from octavo.engines.cpu.windows import finish_row, slab_columns
 from octavo.program.dims import Dim

@@ -20,7 +20,9 @@ from octavo.engines.cpu.compiler import Function, function_address, permanent_ad
 from octavo.engines.cpu.host import caches
 from octavo.engines.cpu.isa import ISAS, Isa
 from octavo.engines.cpu.kernel import LINE, Kernel, Workshop, round_up
-from octavo.engines.cpu.tiles import ROWS, Kind, Matrix, Tile
+from octavo.engines.cpu.strips import Matrix
+from octavo.engines.cpu.tile_code import ROWS
+from octavo.engines.cpu.tiles import Kind, Tile
 
 _PANEL_BYTES = 16 << 10
 _STREAMS = 4  # One stream of reads leaves part of the memory's bandwidth unused.

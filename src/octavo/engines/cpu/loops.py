@@ -7,8 +7,7 @@ from functools import partial
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, split_evenly
 from octavo.engines.cpu.rows import Row, Rows, emit_rows, strips
-from octavo.engines.cpu.strips import CHUNK, Strip, view_strip
-from octavo.engines.cpu.tiles import Matrix
+from octavo.engines.cpu.strips import CHUNK, Matrix, Strip, view_strip
 from octavo.program.dims import Dim, ceil_divide, fixed, product, typical
 from octavo.program.expr import REDUCTIONS, ROW_OPS, const
 from octavo.program.steps import Loop, expressions, reads, writes

@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.rows import Row, emit_row
-from octavo.engines.cpu.strips import Chunk, Strip, for_chunks, transposed, view_strip
-from octavo.engines.cpu.tiles import ROWS, Kind, Matrix, Tile, tile_rows
+from octavo.engines.cpu.strips import Chunk, Matrix, Strip, for_chunks, transposed, view_strip
+from octavo.engines.cpu.tile_code import ROWS
+from octavo.engines.cpu.tiles import Kind, Tile, tile_rows
 from octavo.program import expr
 from octavo.program.dims import Dim, Shape, ceil_divide, product, typical
 from octavo.program.expr import Expr

@@ -15,7 +15,7 @@ import numpy as np
 
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import Kernel
-from octavo.engines.cpu.tiles import BLOCK, PAIRED_STEPS, ROWS
+from octavo.engines.cpu.tile_code import BLOCK, PAIRED_STEPS, ROWS
 
 _CENTRE, _REACH = 128, 64
 _FIRSTS, _SECONDS = (list(steps) for steps in zip(*PAIRED_STEPS, strict=True))
@@ -29,11 +29,10 @@ def suits_pairing(weight: np.ndarray, zero_point: int) -> bool:
 class Paired:
     """`panels` are packed int8 weights: [panels, steps, columns] lanes of four bytes."""
 
-    note_bytes = 4 * ROWS
-
     def __init__(self, panels: np.ndarray) -> None:
         count, steps, columns = panels.shape
         self.blocks = 4 * steps // BLOCK
+        self.note_bytes = ROWS * (BLOCK * self.blocks + 4)
         self._own = np.empty((count, 1, columns), np.int32)
         for panel, own in zip(panels[:, : self.blocks * BLOCK // 4], self._own, strict=True):
             weights = panel.view(np.int8).reshape(self.blocks, BLOCK // 4, 4 * columns)
@@ -46,19 +45,24 @@ class Paired:
         return plain_from(0) - self._own
 
     def examine(self, k: Kernel, key: tuple, rows: Sequence[Value], notes: Value) -> Value:
-        """Note each row's own term, and say whether all the activations have seven bits."""
+        """Note the rows, with their second steps signed, and each one's own term.
+
+        Says whether all the activations have seven bits.
+        """
+        signs = k.vector([_CENTRE * (at // 4 in _SECONDS) for at in range(BLOCK)], "uint8")
         beyond = k.variable(k.value(0, "uint8", BLOCK))
         for number, row in enumerate(rows):
             own = k.variable(k.value(0, "int32", k.isa.lanes))
             with k.loop(0, self.blocks * BLOCK, BLOCK) as offset:
                 block = k.load(row + offset, "uint8", BLOCK)
                 beyond.set(beyond.get() | block - (_CENTRE - _REACH))
+                k.store(notes + (offset * ROWS + number * BLOCK), noted := block ^ signs)
                 first, second = (
-                    _steps(x.bits_as("int32"), steps, k.isa.lanes)
-                    for x, steps in ((block, _FIRSTS), (block ^ _CENTRE, _SECONDS))
+                    _steps(noted.bits_as("int32"), steps, k.isa.lanes)
+                    for steps in (_FIRSTS, _SECONDS)
                 )
                 own.set(k.isa.bytes(own.get(), first, second))
-            k.store(notes + 4 * number, own.get().fold(operator.add))
+            k.store(notes + (self.blocks * ROWS * BLOCK + 4 * number), own.get().fold(operator.add))
         return ~(beyond.get() >= 2 * _REACH).any()
 
 

@@ -13,8 +13,7 @@ import numpy as np
 
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel
-from octavo.engines.cpu.strips import CHUNK
-from octavo.engines.cpu.tiles import Matrix
+from octavo.engines.cpu.strips import CHUNK, Matrix
 from octavo.engines.cpu.windows import finish_row
 from octavo.program.dims import Shape, ceil_divide
 from octavo.program.steps import Product

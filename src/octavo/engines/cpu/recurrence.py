@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.rows import Row, emit_row, strips
-from octavo.engines.cpu.strips import Strip, copy_row, view_strip
-from octavo.engines.cpu.tiles import ROWS, Matrix, Tile
+from octavo.engines.cpu.strips import Matrix, Strip, copy_row, view_strip
+from octavo.engines.cpu.tile_code import ROWS
+from octavo.engines.cpu.tiles import Tile
 from octavo.program.dims import Dim
 from octavo.program.steps import Recurrence, expressions
 

@@ -21,7 +21,7 @@ from octavo.engines.cpu.builder import Builder, Value
 from octavo.engines.cpu.kernel import Kernel
 from octavo.engines.cpu.runtime import address, native
 from octavo.engines.cpu.strips import BY_32_BITS, BY_64_BITS, BY_HALVES
-from octavo.engines.cpu.tiles import BLOCK, ROWS
+from octavo.engines.cpu.tile_code import BLOCK, ROWS
 
 _INT16_MAX = 32767
 _MEASURED_RUN = 4  # Blocks. For each further one, its own largest norm is added.

@@ -15,8 +15,7 @@ from octavo.engines.cpu import dots, patches
 from octavo.engines.cpu.bands import Band
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, round_up
-from octavo.engines.cpu.strips import CHUNK
-from octavo.engines.cpu.tiles import Matrix
+from octavo.engines.cpu.strips import CHUNK, Matrix
 from octavo.program.dims import fixed, product
 from octavo.program.steps import Product
 

@@ -27,6 +27,19 @@ class Strip(NamedTuple):
     roomy: bool = False
 
 
+class Matrix(NamedTuple):
+    """Rows, or panels, that are `stride` bytes apart."""
+
+    start: Value
+    stride: Index
+
+    def row(self, index: Index) -> Value:
+        return self.start + index * self.stride
+
+    def from_row(self, index: Index) -> "Matrix":
+        return Matrix(self.row(index), self.stride)
+
+
 def view_strip(k: Kernel, view: View, point: Sequence[Index], axis: int) -> Strip:
     """The row of `view` that starts at `point` and runs along `axis`."""
     return Strip(k.element(view, point), view.dtype, k.size(view.strides[axis]))

@@ -7,7 +7,8 @@ import numpy as np
 from octavo.engines.cpu.isa import Isa
 from octavo.engines.cpu.paired import Paired, suits_pairing
 from octavo.engines.cpu.short_sums import ShortSums
-from octavo.engines.cpu.tiles import BLOCK, Kind, Tile
+from octavo.engines.cpu.tile_code import BLOCK
+from octavo.engines.cpu.tiles import Kind, Tile
 from octavo.program.steps import Product
 
 _KINDS: dict[tuple[str, str], Kind] = {

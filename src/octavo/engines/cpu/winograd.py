@@ -11,8 +11,9 @@ import numpy as np
 from octavo.engines.cpu import patches
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
-from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks
-from octavo.engines.cpu.tiles import ROWS, Matrix, Tile, tile_rows
+from octavo.engines.cpu.strips import CHUNK, Chunk, Matrix, Strip, for_chunks
+from octavo.engines.cpu.tile_code import ROWS
+from octavo.engines.cpu.tiles import Tile, tile_rows
 from octavo.engines.cpu.windows import filler, slab_columns
 from octavo.program.dims import Dim, product
 from octavo.program.steps import Product
