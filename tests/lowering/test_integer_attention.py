@@ -80,6 +80,8 @@ def test_keys_with_a_large_bias_keep_float_scores(bias, is_integer):
     fast = octavo.quantize(model, batches(2, 20, 64))
     assert [x.integer for x in fast.program.steps if x.kind == "attention"] == [is_integer]
     assert fast.report.sqnr_db > 30
+    (row,) = (x for x in fast.report.layers if "attention" in x.op)
+    assert ("int16" in row.reason) == is_integer
 
 
 def test_scores_that_refine_has_not_tried_stay_float():

@@ -75,6 +75,13 @@ def test_a_file_of_version_2_with_integer_attention_keeps_its_bits(device):
     np.testing.assert_array_equal(engine(kept["ids"], kept["mask"]), kept["output"], strict=True)
 
 
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_a_file_of_version_3_with_rotations_keeps_its_bits(device):
+    kept = np.load(Path(__file__).with_name("version_3.npz"))
+    engine = octavo.load(Path(__file__).with_name("version_3.safetensors"), device)
+    np.testing.assert_array_equal(engine(kept["x"]), kept["output"], strict=True)
+
+
 def test_reading_keeps_the_whole_structure(saved):
     assert encode(read_program(saved)) == json.loads(json.dumps(encode(everything())))
 

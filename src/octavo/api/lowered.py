@@ -1,6 +1,7 @@
 """A reference graph after lowering: one Program, or several with PyTorch ops between them."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ from octavo.lowering.segments import lower_in_segments
 from octavo.program.encoding import decode, encode
 from octavo.program.file import FORMAT_VERSION
 from octavo.program.program import Program
+from octavo.program.steps import Attention
+from octavo.report.decisions import Report
+
+
+_INTEGER_SCORES = "only its scores are products of int16, as its result is rounded to 8 bits next."
 
 
 class ProgramRunner(nn.Module):
@@ -77,6 +83,7 @@ class LoweredGraph(nn.Module):
                 for path, op, reason in foreign
             )
             self.obstacles = tuple(dict.fromkeys(notes))
+        self.report = _with_integer_scores(self.report, self.runner)
         self._dtypes = [getattr(torch, each.dtype) for each in self.interface.inputs]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,3 +97,15 @@ class LoweredGraph(nn.Module):
             if getattr(tensors[index], "dtype", None) is not dtype:
                 tensors[index] = graph_input(self.interface, index, tensors[index])
         return model_result(signature, runner.forward(*tensors))  # type: ignore[union-attr]
+
+
+def _with_integer_scores(report: Report, runner: nn.Module) -> Report:
+    """Lowering decides that, so the graph does not show it."""
+    programs = (x.engine.program for x in runner.modules() if isinstance(x, ProgramRunner))
+    steps = (step for program in programs for step in program.steps)
+    names = {step.name for step in steps if isinstance(step, Attention) and step.integer}
+    layers = (
+        replace(x, reason=_INTEGER_SCORES) if x.name in names and "dot_product" in x.op else x
+        for x in report.layers
+    )
+    return replace(report, layers=tuple(layers))
