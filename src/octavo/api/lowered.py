@@ -22,7 +22,6 @@ from octavo.program.program import Program
 from octavo.program.steps import Attention
 from octavo.report.decisions import Report
 
-
 _INTEGER_SCORES = "only its scores are products of int16, as its result is rounded to 8 bits next."
 
 
