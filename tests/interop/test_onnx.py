@@ -80,6 +80,20 @@ def test_rotated_inputs_are_exported_from_a_saved_file(tmp_path):
     assert_as_accurate(in_onnx_runtime(path).run, model, fast, [data[0], data[1][:1, :3]])
 
 
+@pytest.mark.parametrize("heads", [(), (2,), (2, 2)])
+def test_spelled_out_attention_of_any_rank(heads, tmp_path):
+    def body(m, x):
+        x = m.first(x).unflatten(-1, (*heads, -1)).movedim(1, -2)
+        scores = (x @ x.mT / 4).masked_fill(torch.ones(x.shape[-2], x.shape[-2]).triu(1) > 0, -1e9)
+        return m.second((scores.softmax(-1) @ x).movedim(-2, 1).flatten(2))
+
+    model, data = with_linear(body), batches(3, 5, 16)
+    (fast := converted(model, data)).save(tmp_path / "model.safetensors")
+    assert "attention" in {step.kind for step in fast.program.steps}
+    path = exported(tmp_path / "model.safetensors", tmp_path)
+    assert_as_accurate(in_onnx_runtime(path).run, model, fast, [data[0], torch.randn(2, 9, 16)])
+
+
 def test_a_static_model_lands_on_int8_kernels_at_any_size(tmp_path):
     model = residual_net()
     fast = converted(model, batches(1, 3, 8, 8, count=64), STATIC)

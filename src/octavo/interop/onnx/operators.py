@@ -62,3 +62,15 @@ def repeated(x: Tensor, times: int, axis: int, groups: int) -> Tensor:
 
 def strided(x: Tensor, steps: Sequence[int]) -> Tensor:
     return x[tuple(slice(None, None, step) for step in (1, 1, *steps))]
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
+    """torch.onnx takes four axes only."""
+    attend: Any = F.scaled_dot_product_attention
+    if query.ndim == key.ndim == value.ndim == 3:
+        return attend(query[None], key[None], value[None], *rest, **options)[0]
+    if query.ndim == key.ndim == value.ndim > 4:
+        batch, operands = query.shape[:-2], (query, key, value, *rest[:1])
+        merged = [x if x is None else x.expand(*batch, -1, -1).flatten(0, -4) for x in operands]
+        return attend(*merged, *rest[1:], **options).unflatten(0, batch[:-1])
+    return attend(query, key, value, *rest, **options)

@@ -35,6 +35,9 @@ def in_onnx_terms(reference: GraphModule, plain: bool) -> GraphModule:
                 if replacement := rewrite(node):
                     node.replace_all_uses_with(replacement)
         module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    attend = aten.scaled_dot_product_attention.default
+    for node in [node for node in module.graph.nodes if node.target is attend]:
+        node.target = operators.attention
     tidy(module)
     return module
 
