@@ -30,6 +30,7 @@ def tanh_form(x, cubic=0.044715, half=0.5):
         (lambda x: x * (1 + (x * 0.7978845608 * (1 + 0.044715 * x * x)).tanh()) * 0.5, True),
         (lambda x: tanh_form(x, cubic=0.0447), False),
         (lambda x: tanh_form(x, half=0.4), False),
+        (lambda x: (x * True).tanh(), False),
         (lambda x: 0.5 * x.flip(0) * (1 + (0.7978845608 * (x + 0.044715 * x**3)).tanh()), False),
     ],
 )

@@ -39,7 +39,7 @@ def join_gelu(graph: Graph) -> None:
 def _polynomial(value: Any, depth: int = _DEEPEST) -> tuple[Node | None, Polynomial]:
     """`value` as a polynomial in one node, which may be itself, or in none if it is a number."""
     if not isinstance(value, Node):
-        return None, Polynomial([value])
+        return None, Polynomial([value * 1.0])  # NumPy takes no bool as a coefficient.
     if depth and value.target is aten.pow.Tensor_Scalar and value.args[1] == 3:
         leaf, base = _polynomial(value.args[0], depth - 1)
         return leaf, base**3
