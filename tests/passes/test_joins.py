@@ -95,6 +95,18 @@ def test_attention(name):
             torch.testing.assert_close(run(*inputs), model(*inputs), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("fill", [-1e9, -INF])
+def test_a_fill_hides_scores_that_are_nan(fill):
+    def body(_, x):
+        keys, padding = x / x.norm(dim=-1, keepdim=True), (x == 0).all(-1)[:, None]
+        return (x @ keys.mT).masked_fill(padding, fill).softmax(-1) @ x
+
+    x = nn.functional.pad(torch.randn(2, 3, 16), (0, 0, 0, 2))
+    prepared = octavo.prepare(Model(body), x)
+    for run in (prepared, octavo.convert(prepared)):
+        torch.testing.assert_close(run(x), body(None, x), atol=1e-4, rtol=1e-4)
+
+
 def test_another_back_end_sees_the_parts():
     model = nn.Sequential(Model(lambda _, x: tanh_form((x @ x.mT).softmax(-1) @ x)))
     theirs = replace(BUILT_IN["cpu"], name="theirs")

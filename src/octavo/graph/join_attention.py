@@ -38,6 +38,8 @@ def join_attention(module: GraphModule) -> None:
         if not (scores := _read_scores(module, softmax.args[0])):
             continue
         (query, keys), values = scores.product.args, end.args[1]
+        if scores.hidden and any(map(_is_quotient, (query, keys))):
+            continue
         shape, *others = (x.meta.get("dims", ()) for x in (softmax, query, keys, values))
         is_batched = len(shape) > 2 and {x[:-2] for x in others} == {shape[:-2]}
         is_along_keys = softmax.args[1] in (-1, len(shape) - 1)
@@ -71,6 +73,13 @@ def _read_scores(module: GraphModule, node: Any, depth: int = 6) -> _Scores | No
             is_zero_weight = fill == -math.inf or (fill <= _LARGEST_FILL and not inner.terms)
             return inner._replace(hidden=args[0], fill=float(fill)) if is_zero_weight else None
     return None
+
+
+def _is_quotient(x: Any) -> bool:
+    """Padding divided by its norm is NaN. A fill hides that, but the joined op's mask would not."""
+    while nodes.is_layout(x) and x.all_input_nodes:
+        x = x.all_input_nodes[0]
+    return x.target is aten.div.Tensor and isinstance(x.args[1], Node) and nodes.is_float(x.args[1])
 
 
 def _is_matrix(value: Any) -> bool:
