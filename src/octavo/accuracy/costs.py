@@ -22,8 +22,10 @@ INT7 = Rung("int7", bounded=True)
 LADDER = INT7, BOUNDED, INT8, INT16, WEIGHT_ONLY, FLOAT
 
 _DENSE = dict(zip(LADDER, (0.7, 1.0, 1.9, 2.0, 3.9, 4.0), strict=True))
-_SHALLOW = _DENSE | {BOUNDED: 1.5}
+_SHALLOW = _DENSE | {INT7: 1.5, BOUNDED: 1.5}
+_SPARSE = _DENSE | {INT7: 1.0}
 _WINOGRAD = _DENSE | {BOUNDED: 0.6, INT8: 0.6}
+_WIDE_WINOGRAD = _WINOGRAD | {INT7: 0.3}  # With VNNI it runs directly, and int7 saves what it does there.
 _DEPTHWISE = dict(zip(LADDER, (4.0, 4.0, 4.0, 4.5, 5.9, 6.0), strict=True))
 _PER_OUTPUT = 24.0
 _PER_INPUT = dict(zip(LADDER, (0.0, 0.0, 0.0, 8.0, 16.0, 16.0), strict=True))
@@ -32,7 +34,8 @@ NO_NORM_BOUND = 1024
 """Above the norm of any group of int8 weights, so that only the pair bound is left."""
 
 _FEW_CHANNELS = 32
-_MOST_WINOGRAD_PAIRS = 256 * 256
+_MOST_WINOGRAD_PAIRS, _MOST_PAIRS_WITH_VNNI = 256 * 256, 128 * 128
+_SPARSE_DENSITY = 0.2
 
 
 def rung_of(layer: Layer) -> Rung:
@@ -59,6 +62,10 @@ def _factors(layer: Layer) -> dict[Rung, float]:
         return _SHALLOW
     is_plain = kernel == [3, 3] and {*stride, *dilation, groups} == {1}  # type: ignore[misc]
     suits = outputs >= _FEW_CHANNELS and outputs * channels <= _MOST_WINOGRAD_PAIRS
+    is_sparse = layer.node.meta.get("density", 1) < _SPARSE_DENSITY
     if is_plain and suits:
-        return _WINOGRAD
+        is_wide = outputs * channels > _MOST_PAIRS_WITH_VNNI and not is_sparse
+        return _WIDE_WINOGRAD if is_wide else _WINOGRAD
+    if is_sparse:
+        return _SPARSE
     return _SHALLOW if layer.bounds and layer.bounds.weight_group_norm == NO_NORM_BOUND else _DENSE

@@ -182,8 +182,9 @@ def _growth(product: Product, quant_max: int | None) -> float:
     layer = product.layer
     params = layer.quantized_weight().params
     scales = layer.weight.flatten(1).abs().amax(1) / (quant_max or params.quant_max)
+    present = torch.from_numpy(params.scale)
     before, after = (
         float((product.sensitivity.flatten() * each.square()).sum())
-        for each in (torch.from_numpy(params.scale), scales)
+        for each in (present, torch.maximum(scales, present) if quant_max else scales)
     )
     return after / before if before else 1.0

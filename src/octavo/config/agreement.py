@@ -23,7 +23,8 @@ SMALLEST_DEFAULT_SCALE = 2.0**-50
 def precision_of(dtypes: DTypeConfig, weighted: bool) -> str:
     if weighted and not dtypes.weight:
         return "float"
-    if dtypes.is_dynamic and all(map(_has_seven_bits, (dtypes.input, dtypes.weight))):
+    narrow = (dtypes.weight, dtypes.input) if dtypes.is_dynamic else (dtypes.weight,)
+    if dtypes.accumulator and all(map(_has_seven_bits, narrow)):
         return "int7"
     if dtypes.input:
         return f"int{dtypes.input.dtype.bits}"

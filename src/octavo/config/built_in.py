@@ -33,6 +33,8 @@ _INT7 = DTypeConfig(
     is_dynamic=True,
     accumulator=_STATIC_BOUNDS,
 )
+# A static range is so wide that few activations need their eighth bit, so they may keep it.
+_STATIC_INT7 = replace(_INT7, input_dtype=quint8, is_dynamic=False)
 _READS_BYTES = [DTypeConfig(input_dtype=quint8), DTypeConfig(input_dtype=qint8)]
 
 _AVERAGES = [f"{kind}avg_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)]
@@ -52,7 +54,7 @@ def _engine_backend(name: str, *, bounded: bool) -> BackendConfig:
     """Outputs are float: the engines fuse the next reader's quantize into the op that writes."""
     static, dynamic = _STATIC + _WEIGHT_ONLY, _DYNAMIC
     if bounded:
-        static = [_bounded(each, _STATIC_BOUNDS) for each in static[:2]] + static
+        static = [_bounded(each, _STATIC_BOUNDS) for each in static[:2]] + static + [_STATIC_INT7]
         dynamic = [_bounded(dynamic[0], _DYNAMIC_BOUNDS), *dynamic, _INT7]
     norms, relus = [(), ("batch_norm",)], [(), ("relu",), ("relu6",)]
     adds = [(), ("add",)]

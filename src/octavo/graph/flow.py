@@ -62,7 +62,7 @@ def integer_flow(graph: Graph) -> Flow:
 
 def _optional_reads(graph: Graph, every: list[Group], required: set[Edge]) -> set[Edge]:
     """Start from every candidate, and drop those that a dropped one leaves without a purpose."""
-    static = [each for each in every if each.precision == "int8"]
+    static = [each for each in every if each.precision in ("int7", "int8")]
     static = [each for each in static if not each.choice.dtypes.is_dynamic]
     bytes_required = {edge for group in static for edge in group.inputs} & required
     from_layers = _written_by_layers(graph, static)

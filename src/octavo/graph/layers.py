@@ -258,7 +258,7 @@ class Layer:
     def _scales_for_bias(self) -> Tensor | None:
         """A bias that does not fit would slow the whole layer down, for one dead channel."""
         dtypes = self.choice.dtypes
-        is_free = self.precision == "int8" and not (self.fixed or dtypes.is_dynamic)
+        is_free = self.precision in ("int7", "int8") and not (self.fixed or dtypes.is_dynamic)
         if self.bias is None or not (dtypes.bias_dtype is qint32 or is_free):
             return None
         peaks = self.bias.abs().view(-1, self.weight.shape[self.channel_axis]).amax(0)

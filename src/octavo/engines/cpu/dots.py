@@ -21,9 +21,9 @@ def floats_by_bytes(total: Value, a: Value, w: Value) -> Value:
     return floats(total, a, w.to("float32"))
 
 
-def byte_sums(a: Value, w: Value) -> Value:
-    """Each byte of `a` plus that of `w`, wrapping."""
-    return (a.bits_as("int8") + w.bits_as("int8")).bits_as("int32")
+def part_sums(a: Value, w: Value, dtype: str) -> Value:
+    """Each `dtype` in the lanes of `a` plus that of `w`, wrapping."""
+    return (a.bits_as(dtype) + w.bits_as(dtype)).bits_as("int32")
 
 
 def portable_bytes(total: Value, a: Value, w: Value) -> Value:

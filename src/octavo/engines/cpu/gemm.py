@@ -12,9 +12,10 @@ from collections.abc import Callable
 from octavo.engines.cpu.bands import FEWEST_ROWS, Band, LiveBand, most_rows
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
+from octavo.engines.cpu.paired import Paired
 from octavo.engines.cpu.strips import CHUNK, Matrix
 from octavo.engines.cpu.tile_code import ROWS
-from octavo.engines.cpu.tiles import tile_rows
+from octavo.engines.cpu.tiles import six_rows, tile_rows
 from octavo.engines.cpu.weights import PackedWeights
 from octavo.engines.cpu.windows import finish_row, slab_columns
 from octavo.program.dims import Dim
@@ -67,8 +68,7 @@ class _Gemm:
             k.store(self.verdicts.start, k.value(False, "bool"))
             failures = k.variable(0)
             with k.when(band.count > _FEW_ROWS), tile_rows(k, band.count) as (number, row, rows):
-                lines = [band.matrix.row(row + k.minimum(line, rows - 1)) for line in range(ROWS)]
-                verdict = self.verdicts.row(number)
+                lines, verdict = six_rows(band.matrix, row, rows), self.verdicts.row(number)
                 k.store(verdict, k.value(False, "bool"))
                 with k.when((failures.get() < 2) | (number % _RETRY_EVERY).equals(0)):
                     k.store(verdict, passed := shortcut.examine(k, self.key, lines, verdict + LINE))
@@ -89,6 +89,9 @@ class _Gemm:
             tile.multiply(
                 k, extent, *operands, ahead(start + size, number), verdict + LINE, function
             )
+            if isinstance(weights.shortcut, Paired):
+                with k.when(k.load(verdict, "bool")):
+                    weights.shortcut.add_outliers(k, tile, extent, operands, verdict + LINE)
             k.charge(Phase.GEMM)
             with k.loop(0, rows) as line:
                 place = band.output_row(row + line), self.group * weights.columns + column

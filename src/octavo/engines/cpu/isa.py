@@ -60,7 +60,13 @@ ISAS = {
         Isa("avxvnni", "x86-64-v3", (*_V3, "avxvnni"), 8, 2, *_VNNI, sparse_density=0.3),
         _AVX512,
         # Only AMD has SSE4a. Its cores have four vector pipes, two of which cannot multiply.
-        replace(_AVX512, name="avx512paired", features=(*_AVX512.features, "sse4a"), paired=True),
+        replace(
+            _AVX512,
+            name="avx512paired",
+            features=(*_AVX512.features, "sse4a"),
+            vectors=2,  # A step of pairs holds twice the weights in registers.
+            paired=True,
+        ),
         replace(_SDOT, byte_offset=128, winograd_weights=0),
     )
 }

@@ -20,6 +20,7 @@ from octavo.program.steps import Product
 
 _INVERSE_OF_9 = pow(9, -1, 2**32)
 _LARGEST_SUM = 2**25 - 1
+_LARGEST_INPUT = 68 * 255  # The most that gains of one sign add up to, times the widest step.
 
 
 def is_exact(step: Product, weight: np.ndarray) -> bool:
@@ -33,6 +34,14 @@ def is_exact(step: Product, weight: np.ndarray) -> bool:
     return bool(
         np.maximum(above * up + below * down, below * up + above * down).max() <= _LARGEST_SUM
     )
+
+
+def may_pair(weight: np.ndarray) -> bool:
+    """Whether each transformed 3x3 weight plus any transformed input fits int16.
+
+    No tap counts more than 16 times, but in frequencies that have so few taps that they fit.
+    """
+    return 16 * int(np.abs(weight, dtype=np.int16).sum((1, 2)).max()) + _LARGEST_INPUT < 2**15
 
 
 def patch_grid(step: Product, outputs: int) -> Shape:

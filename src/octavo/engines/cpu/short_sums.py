@@ -20,7 +20,7 @@ from octavo.engines.cpu import dots
 from octavo.engines.cpu.builder import Builder, Value
 from octavo.engines.cpu.kernel import Kernel
 from octavo.engines.cpu.runtime import address, native
-from octavo.engines.cpu.strips import BY_32_BITS, BY_64_BITS, BY_HALVES
+from octavo.engines.cpu.strips import sums_across
 from octavo.engines.cpu.tile_code import BLOCK, ROWS
 
 _INT16_MAX = 32767
@@ -109,10 +109,8 @@ class ShortSums:
                 distance = k.call("llvm.x86.avx2.pavg.b", [distance, zeros], "uint8")
             else:
                 distance = k.call("llvm.abs.v32i8", [x ^ 128, k.value(False, "bool")], "uint8")
-            squares.append(dots.avx2_pair_sums(distance, distance))
-        a, b, c = (_add_across(squares[i], squares[i + 1], BY_32_BITS) for i in range(0, ROWS, 2))
-        first, last = _add_across(a, b, BY_64_BITS), _add_across(c, c, BY_64_BITS)
-        return _add_across(first, last, BY_HALVES)
+            squares.append(dots.avx2_pair_sums(distance, distance).bits_as("int32"))
+        return sums_across(squares, _add_saturating).bits_as("int16")
 
 
 @native
@@ -148,7 +146,5 @@ def measure_groups() -> Builder:
     return k
 
 
-def _add_across(a: Value, b: Value, lanes: Sequence[Sequence[int]]) -> Value:
-    """Halve the partial sums of two vectors, and leave the results in one."""
-    low, high = (a.bits_as("int32").shuffle(x, b.bits_as("int32")).bits_as("int16") for x in lanes)
-    return low.intrinsic("uadd.sat", high)
+def _add_saturating(a: Value, b: Value) -> Value:
+    return a.bits_as("int16").intrinsic("uadd.sat", b.bits_as("int16")).bits_as("int32")

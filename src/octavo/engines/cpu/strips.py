@@ -95,6 +95,14 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
     return [rows[i].shuffle(half, rows[i + 4]) for half in BY_HALVES for i in range(4)]
 
 
+def sums_across(vectors: Sequence[Value], add: Callable[[Value, Value], Value]) -> Value:
+    """A vector that starts with the sum of the eight 32-bit lanes of each of up to eight."""
+    for parts in (BY_32_BITS, BY_64_BITS, BY_HALVES):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [add(*(a.shuffle(part, b) for part in parts)) for a, b in pairs]
+    return vectors[0]
+
+
 def for_chunks(
     k: Kernel,
     count: Index,

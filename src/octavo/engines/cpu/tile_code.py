@@ -61,7 +61,7 @@ def tile_ir(tile: "Tile") -> str:
             writer = _TileWriter(k, tile, call, rows)
             with k.loop(0, call.panels) as panel:
                 special = {"short_sums": writer.short_sums, "paired": writer.paired_sums}
-                special.get(tile.kind, writer.long_sums)(
+                special.get(tile.kind.removesuffix("_words"), writer.long_sums)(
                     call.weights.row(panel), call.sums.start + panel * (4 * tile.columns)
                 )
     return k.ir()
@@ -74,6 +74,7 @@ class _TileWriter:
         self.ahead, self.blocks_end = k.variable(call.ahead.start), call.depth & -BLOCK
         others = {
             "words": tile.isa.words,
+            "paired_words": tile.isa.words,
             "words_by_bytes": tile.isa.words,
             "floats": dots.floats,
             "floats_by_bytes": dots.floats_by_bytes,
@@ -92,23 +93,26 @@ class _TileWriter:
         self.finish(sums, weights, target)
 
     def paired_sums(self, weights: Value, target: Value) -> None:
-        """The notes go on with each row's own term. The second row of seeds has each column's."""
-        k, starts, terms = self.k, self.seeds(weights, 1), self.call.notes + self.blocks_end * ROWS
+        """The notes go on with each row's own term, and the last row of seeds has each column's.
+
+        Words are read in place, so their notes have only the terms.
+        """
+        k, is_noted = self.k, self.tile.kind == "paired"
+        starts, dtype = self.seeds(weights, int(is_noted)), "int8" if is_noted else "int16"
+        terms = self.call.notes + self.blocks_end * (ROWS * is_noted)
         own = [k.load(terms + 4 * row, "int32") for row in range(len(self.rows))]
         sums = [[k.variable(start - term) for start in starts] for term in own]
         plain = range(2 * len(PAIRED_STEPS), BLOCK // 4)
         with k.loop(0, self.blocks_end, BLOCK) as offset:
             self.prefetch()
-            rows, panel = (
-                self.noted_rows(self.call.notes + offset * ROWS),
-                weights + offset * self.tile.columns,
-            )
+            rows, panel = [row + offset for row in self.rows], weights + offset * self.tile.columns
+            rows = self.noted_rows(self.call.notes + offset * ROWS) if is_noted else rows
             for pair, between in itertools.zip_longest(PAIRED_STEPS, plain):
                 first, second = (self.weights_at(panel, 0, index) for index in pair)
                 for row, totals in zip(rows, sums, strict=True):
                     a0, a1 = (self.activations_at(row, 0, index) for index in pair)
                     for total, w0, w1 in zip(totals, first, second, strict=True):
-                        factors = dots.byte_sums(a0, w1), dots.byte_sums(a1, w0)
+                        factors = dots.part_sums(a0, w1, dtype), dots.part_sums(a1, w0, dtype)
                         total.set(self.long_step(total.get(), *factors))
                 if between is not None:
                     self.step(self.long_step, sums, rows, panel, 0, between)

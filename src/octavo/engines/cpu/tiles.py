@@ -23,7 +23,14 @@ from octavo.engines.cpu.tile_code import BLOCK, ROWS, Prefetch, tile_ir
 _TIME_PER_COLUMN = {1: 1.25, 2: 1.05, 3: 1.02, 4: 1.0}  # By a tile's vectors.
 
 Kind: TypeAlias = Literal[
-    "bytes", "short_sums", "paired", "words", "words_by_bytes", "floats", "floats_by_bytes"
+    "bytes",
+    "short_sums",
+    "paired",
+    "words",
+    "paired_words",
+    "words_by_bytes",
+    "floats",
+    "floats_by_bytes",
 ]
 
 
@@ -130,6 +137,11 @@ def tile_rows(k: Kernel, count: Value) -> Iterator[tuple[Value, Value, Value]]:
         yield number.get(), first.get(), rows
         number.set(number.get() + 1)
         first.set(first.get() + rows)
+
+
+def six_rows(matrix: Matrix, first: Value, rows: Value) -> list[Value]:
+    """The addresses of a tile's rows. A short tile repeats its last."""
+    return [matrix.row(first + matrix.start.k.minimum(line, rows - 1)) for line in range(ROWS)]
 
 
 @functools.cache

@@ -17,7 +17,6 @@ _KINDS: dict[tuple[str, str], Kind] = {
     ("float32", "int8"): "floats_by_bytes",
     ("float32", "float32"): "floats",
 }
-_PAIRED_VECTORS = 3  # A step of pairs holds twice the weights in registers.
 _FEWEST_COLUMNS = 24  # Fewer do not repay examining the rows.
 _UNBOUNDED = (
     "Its weights break the pair bound of AVX2's byte kernels, so it runs in int16. "
@@ -40,19 +39,21 @@ class PackedWeights:
         words: Kind = "words" if step.window.kernel else "words_by_bytes"
         kind = words if kind == "words" else kind
         zero_point = step.zero_point - (isa.byte_offset if kind == "bytes" else 0)
-        self.tile = replace(Tile.covering(isa, kind, self.columns, pitch), seeded=zero_point != 0)
-        is_paired = kind == "bytes" and isa.paired and suits_pairing(weight, zero_point)
-        if is_paired:
-            self.tile = replace(self.tile, vectors=min(self.tile.vectors, _PAIRED_VECTORS))
+        repays = kind == "bytes" and matrix.shape[-1] >= BLOCK and self.columns >= _FEWEST_COLUMNS
+        is_paired = repays and isa.paired and suits_pairing(weight)
+        self.tile = Tile.covering(isa, kind, self.columns, pitch)
+        self.tile = replace(self.tile, seeded=zero_point != 0 or is_paired)
         self.panels = self._pack(matrix)
-        self.shortcut: ShortSums | Paired | None = Paired(self.panels) if is_paired else None
+        self.shortcut: ShortSums | Paired | None = None
+        if is_paired:
+            self.shortcut = Paired(self.panels, zero_point)
         if kind == "bytes" and isa.short_sums:
             short_sums = ShortSums(self.panels, zero_point)
             if not short_sums.pairs_fit:
                 self.dtype, self.note = "int16", _UNBOUNDED
                 self.tile = replace(self.tile, kind=words)
                 self.panels = self._pack(matrix)
-            elif matrix.shape[-1] >= BLOCK and self.columns >= _FEWEST_COLUMNS:
+            elif repays:
                 self.shortcut = short_sums
         self.depth = 4 * self.panels.shape[1]
         if self.depth < 2 * BLOCK:
@@ -64,13 +65,15 @@ class PackedWeights:
         def plain_from(first: int) -> np.ndarray:
             """What takes the zero point out of the products from `first` on."""
             seeds = np.zeros((len(self.panels), 1, self.tile.columns), np.int32)
+            if not zero_point:
+                return seeds
             if first == 0 and isinstance(self.shortcut, ShortSums):  # It has added most already.
                 return -zero_point * self.shortcut.column_sums()[:, None]
             sums = matrix[..., first:].sum(axis=-1, dtype=np.int32)
             seeds.reshape(len(sums), -1)[:, : self.columns] = -zero_point * sums
             return seeds
 
-        if zero_point:
+        if self.tile.seeded:
             more = [self.shortcut.seeds(plain_from)] if self.shortcut else []
             parts = self.panels, plain_from(0), *more
             self.panels = np.hstack([x.reshape(len(x), -1).view(np.uint8) for x in parts])

@@ -5,15 +5,17 @@ Each frequency is an int16 GEMM. Tasks are bands of patches by slabs of columns,
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from octavo.engines.cpu import patches
 from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
+from octavo.engines.cpu.paired import TERM_BYTES, column_terms, note_word_terms
 from octavo.engines.cpu.strips import CHUNK, Chunk, Matrix, Strip, for_chunks
 from octavo.engines.cpu.tile_code import ROWS
-from octavo.engines.cpu.tiles import Tile, tile_rows
+from octavo.engines.cpu.tiles import Tile, six_rows, tile_rows
 from octavo.engines.cpu.windows import filler, slab_columns
 from octavo.program.dims import Dim, product
 from octavo.program.steps import Product
@@ -36,10 +38,12 @@ def winograd_time(step: Product, shop: Workshop) -> float:
 
 
 def _pack(weight: np.ndarray, tile: Tile, slab: int) -> np.ndarray:
-    """[N, 3, 3, C] to panels, as [slabs, 36, panels, steps, columns]."""
+    """[N, 3, 3, C] to panels, as [slabs * 36 * panels, steps and seeds, columns]."""
     padding = [(0, -len(weight) % slab), (0, 0), (0, 0), (0, -weight.shape[-1] % CHUNK)]
     spectra = patches.transform_weights(np.pad(weight, padding))
-    return tile.pack(spectra.reshape(-1, slab, *spectra.shape[1:]).swapaxes(1, 2))
+    panels = tile.pack(spectra.reshape(-1, slab, *spectra.shape[1:]).swapaxes(1, 2))
+    panels = np.ascontiguousarray(panels).reshape(-1, *panels.shape[-2:])
+    return np.hstack([panels, -column_terms(panels, "int16")]) if tile.seeded else panels
 
 
 def winograd_kernel(step: Product, shop: Workshop, index: int) -> Kernel:
@@ -53,6 +57,8 @@ class _Winograd:
         self.columns, self.channels = len(self.weight), self.weight.shape[-1]
         self.slab = round_up(2 * CHUNK, Tile.covering(k.isa, "words", self.columns).columns)
         self.tile = Tile.covering(k.isa, "words", self.columns, pitch=4 * self.slab)
+        if k.isa.paired and patches.may_pair(self.weight):
+            self.tile = replace(self.tile, kind="paired_words", seeded=True)
         self.depth = 2 * round_up(self.channels, CHUNK)
         most = min(max(_BAND_BYTES // (36 * self.depth), 3 * ROWS), 5 * ROWS)
         # Planes are an odd number of lines apart, so that the 36 of them spread over cache sets.
@@ -61,13 +67,19 @@ class _Winograd:
         self.spectra, self.products = k.scratch(36 * self.spectrum), k.scratch(36 * self.plane)
         self.halfway, self.pixels = k.scratch(24 * 4 * self.slab), k.scratch(16 * 4 * self.slab)
         self.addresses = k.scratch(36 * 8)
+        self.terms = Matrix(k.scratch(36 * TERM_BYTES * (most // ROWS + 1)), 36 * TERM_BYTES)
 
         grid, slabs = patches.patch_grid(step, 4), -(-self.columns // self.slab)
         band, slab_index = k.unravel(k.task, [0, slabs])
         first = band * k.span
         count = k.minimum(k.span, k.size(product(grid)) - first)
-        with k.when(k.starts_group(slabs)), k.grid(k.sizes(grid), first, count) as (row, point):
-            self.transform_patch(row, point)
+        with k.when(k.starts_group(slabs)):
+            with k.grid(k.sizes(grid), first, count) as (row, point):
+                self.transform_patch(row, point)
+            if self.tile.seeded:
+                with k.loop(0, 36) as frequency, tile_rows(k, count) as (number, row, rows):
+                    lines = six_rows(self.frequency_rows(frequency), row, rows)
+                    note_word_terms(k, lines, self.depth, self.terms_of(frequency, number))
         k.charge(Phase.PACK)
         self.multiply(slab_index, count)
         k.charge(Phase.GEMM)
@@ -87,6 +99,12 @@ class _Winograd:
             return Split(-(-total // span) * slabs, span)
 
         k.schedule = schedule
+
+    def frequency_rows(self, frequency: Value) -> Matrix:
+        return Matrix(self.spectra + frequency * self.spectrum, self.depth)
+
+    def terms_of(self, frequency: Value, tile: Value) -> Value:
+        return self.terms.row(tile) + frequency * TERM_BYTES
 
     def transform_patch(self, row: Value, point: list[Value]) -> None:
         k, step, view = self.k, self.step, self.step.input
@@ -111,7 +129,8 @@ class _Winograd:
         for_chunks(k, self.channels, transform)
 
     def multiply(self, slab_index: Value, count: Value) -> None:
-        k, tile, size = self.k, self.tile, self.slab * self.depth
+        k, tile, column_bytes = self.k, self.tile, self.depth + 4 * self.tile.seeded
+        size = self.slab * column_bytes
         weights = k.data(
             (self.step.weight, "winograd"), lambda: _pack(self.weight, tile, self.slab)
         )
@@ -121,10 +140,11 @@ class _Winograd:
             tile.multiply(
                 k,
                 (rows, self.depth, self.slab),
-                Matrix(self.spectra + frequency * self.spectrum + row * self.depth, self.depth),
-                Matrix(panel, tile.columns * self.depth),
+                self.frequency_rows(frequency).from_row(row),
+                Matrix(panel, tile.columns * column_bytes),
                 Matrix(self.products + frequency * self.plane + row * tile.pitch, tile.pitch),
                 ahead(panel + 2 * size, number),
+                self.terms_of(frequency, number),
             )
 
     def transform_back(self, row: Value) -> None:
