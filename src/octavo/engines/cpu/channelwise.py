@@ -1,6 +1,6 @@
 """Windows that keep the channels apart: the frame of their kernels, and pooling."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -9,7 +9,7 @@ import numpy as np
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, round_up, split_evenly
 from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks
-from octavo.engines.cpu.windows import filler, finish_row, positions
+from octavo.engines.cpu.windows import filler, finish_row, may_finish_held, positions
 from octavo.program.dims import Dim, ceil_divide, fixed, product
 from octavo.program.steps import Pool, Product, Window, total_dtype
 
@@ -38,7 +38,8 @@ def pool_kernel(step: Pool, shop: Workshop, index: int) -> Kernel:
         k.repeat(taps, add, UNROLL_BELOW)
         return [running.get().to(total_dtype(step))]
 
-    return slide(k, step, neutral, combine)
+    widths = (4 * CHUNK, CHUNK) if k.isa.lanes == CHUNK else (CHUNK,)
+    return slide(k, step, neutral, combine, widths=widths)
 
 
 def widened(window: Window, together: int) -> Window:
@@ -60,7 +61,7 @@ def slide(
     outside: float,
     combine: Combine,
     together: int = 1,
-    lanes: int = CHUNK,
+    widths: Sequence[int] = (CHUNK,),
 ) -> Kernel:
     """At each place of the widened window, `combine` the taps chunk by chunk, and finish the rows.
 
@@ -89,18 +90,25 @@ def slide(
                 return chunk.load_at(start + k.load(table + 8 * number, "int64"), dtype)
 
             for neighbour, total in enumerate(combine(tap, chunk)):
-                k.store(sums + neighbour * pitch + 4 * chunk.first, total)
+                if is_held:
+                    with k.when(neighbours > neighbour):
+                        width = chunk.short or chunk.lanes
+                        finish_row(k, step, row + neighbour, chunk.first, width, total)
+                else:
+                    k.store(sums + neighbour * pitch + 4 * chunk.first, total)
 
         with k.when(~(is_inner & inner_is_made.get())):
             position.for_taps(note, unroll_below=10 if together > 1 else 2)
             inner_is_made.set(inner_is_made.get() | is_inner)
-        for_chunks(k, channels, reduce, [lanes])
         *outer, last = position.point
         row, sizes = k.value(0), k.sizes((step.input.shape[0], *step.window.output))
         for place, size in zip([*outer, last * together], sizes, strict=True):
             row = row * size + place
-        with k.loop(0, k.minimum(together, sizes[-1] - last * together)) as neighbour:
-            finish_row(k, step, row + neighbour, 0, channels, sums + neighbour * pitch)
+        neighbours, is_held = sizes[-1] - last * together, may_finish_held(k, step)
+        for_chunks(k, channels, reduce, widths)
+        if not is_held:
+            with k.loop(0, k.minimum(together, neighbours)) as neighbour:
+                finish_row(k, step, row + neighbour, 0, channels, sums + neighbour * pitch)
     k.charge(Phase.GEMM if isinstance(step, Product) else Phase.OTHER)
 
     def schedule(size: Callable[[Dim], int], threads: int) -> Split:

@@ -1,7 +1,8 @@
 """The kernel of a depthwise convolution.
 
 Neighbouring outputs are made together, so that a pixel is loaded and widened once for all of them.
-In integers two taps share a 32-bit lane, and one dot-product step takes both.
+In integers two taps share a 32-bit lane, and one dot-product step takes both. Where bytes can be
+permuted freely, up to four do.
 """
 
 import functools
@@ -14,7 +15,7 @@ from octavo.engines.cpu import dots
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.channelwise import Combine, Tap, slide
 from octavo.engines.cpu.kernel import Kernel, Workshop
-from octavo.engines.cpu.strips import CHUNK, Chunk
+from octavo.engines.cpu.strips import CHUNK, Chunk, joined
 from octavo.program.dims import fixed, product
 from octavo.program.steps import Product
 
@@ -31,8 +32,11 @@ def depthwise_kernel(step: Product, shop: Workshop, index: int) -> Kernel:
     taps, weight = _Taps(step), shop.constants[step.weight].reshape(step.groups, -1)
     weight = np.pad(weight, [(0, -step.groups % CHUNK), (0, 0)])
     if step.input.dtype == "float32":
-        lanes = max(8, k.isa.lanes)  # Each tap's weights then take one register.
-        return slide(k, step, 0, _weigh_floats(k, step, weight, taps), taps.together, lanes)
+        widths = [max(8, k.isa.lanes)]  # Each tap's weights then take one register.
+        return slide(k, step, 0, _weigh_floats(k, step, weight, taps), taps.together, widths)
+    if step.input.dtype == "uint8" and k.isa.permutes_bytes and taps.unroll_below:
+        combine = _weigh_bytes(k, step, weight, taps)
+        return slide(k, step, step.zero_point, combine, taps.together, (2 * CHUNK, CHUNK))
     return slide(k, step, step.zero_point, _weigh_integers(k, step, weight, taps), taps.together)
 
 
@@ -71,6 +75,13 @@ class _Taps:
         lone = [(max(0, self.count - 2), self.count - 1)] * (len(rest) % 2)
         return [*upper, *zip(rest[::2], rest[1::2], strict=False), *lone]
 
+    def quads(self) -> list[list[int]]:
+        """Up to four taps above one another, which the neighbours need too, or else in a line."""
+        columns = self.width if self.together > 1 and self.count >= 3 * self.width else 1
+        lines = np.arange(self.count).reshape(-1, columns)
+        parts = np.array_split(lines, -(-len(lines) // 4))
+        return [quad for part in parts for quad in part.T.tolist()]
+
 
 def _weigh_floats(k: Kernel, step: Product, weight: np.ndarray, taps: _Taps) -> Combine:
     channels = len(weight)
@@ -91,18 +102,57 @@ def _weigh_floats(k: Kernel, step: Product, weight: np.ndarray, taps: _Taps) -> 
     return combine
 
 
+def _weigh_bytes(k: Kernel, step: Product, weight: np.ndarray, taps: _Taps) -> Combine:
+    quads = taps.quads()
+
+    def pack() -> np.ndarray:
+        rows = [np.pad(weight[:, quad], [(0, 0), (0, 4 - len(quad))]) for quad in quads]
+        return _with_starts(np.hstack(rows), weight, step.zero_point)
+
+    table = k.data((step.weight, "depthwise bytes", step.zero_point, taps.together), pack)
+
+    def combine(tap: Tap, chunk: Chunk) -> Iterable[Value]:
+        parts = range(0, chunk.lanes, CHUNK)
+        starts = [table + 4 * (chunk.first + part) * (len(quads) + 1) for part in parts]
+        *rows, seeds = (
+            [k.load(start + 4 * row * CHUNK, "int32", CHUNK) for start in starts]
+            for row in range(len(quads) + 1)
+        )
+
+        @functools.cache
+        def interleaved(*places: Index) -> list[Value]:
+            pixels, lines = joined([*map(tap, places)]), np.arange(4) % len(places) * chunk.lanes
+            orders = (np.add.outer(np.arange(part, part + CHUNK), lines).ravel() for part in parts)
+            return [pixels.shuffle(order.tolist()).bits_as("int32") for order in orders]
+
+        def total(neighbour: int) -> Value:
+            sums = seeds
+            for quad, row in zip(quads, rows, strict=True):
+                pixels = interleaved(*(taps.place(x, neighbour) for x in quad))
+                sums = [*map(k.isa.bytes, sums, pixels, row)]
+            return joined(sums)
+
+        return map(total, range(taps.together))
+
+    return combine
+
+
+def _with_starts(lanes: np.ndarray, weight: np.ndarray, zero_point: int) -> np.ndarray:
+    """For each chunk of channels, their 32-bit `lanes` and then the sums' starting values."""
+    starts = -zero_point * weight.sum(1, np.int32, keepdims=True)
+    rows = np.hstack([np.ascontiguousarray(lanes).view(np.int32), starts])
+    return rows.reshape(-1, CHUNK, rows.shape[1]).swapaxes(1, 2)
+
+
 def _weigh_integers(k: Kernel, step: Product, weight: np.ndarray, taps: _Taps) -> Combine:
     pairs, lanes = taps.pairs(), k.isa.lanes
     parts = range(0, CHUNK, lanes)
 
     def pack() -> np.ndarray:
-        """For each chunk, the pairs of weights and then the sums' starting values."""
-        words = weight.astype(np.int16)[:, [*itertools.chain(*pairs)]].copy(order="C")
+        words = weight.astype(np.int16)[:, [*itertools.chain(*pairs)]]
         if taps.count % 2:
             words[:, -2] = 0
-        starts = -step.zero_point * weight.sum(1, np.int32, keepdims=True)
-        rows = np.hstack([words.view(np.int32), starts])
-        return rows.reshape(-1, CHUNK, len(pairs) + 1).swapaxes(1, 2)
+        return _with_starts(words, weight, step.zero_point)
 
     table = k.data((step.weight, "depthwise", step.zero_point, taps.together), pack)
     # x86 interleaves within 128 bits, so channels are loaded in the order that this undoes.
@@ -149,11 +199,7 @@ def _weigh_integers(k: Kernel, step: Product, weight: np.ndarray, taps: _Taps) -
             k.repeat(looped, lambda row: add(row, 2 * row, 2 * row + 1))
             for row, pair in enumerate(pairs[looped:], looped):
                 add(row, *pair)
-            sums = [part.get() for part in running]
-            while len(sums) > 1:
-                halves = zip(sums[::2], sums[1::2], strict=True)
-                sums = [a.shuffle(range(2 * a.lanes), b) for a, b in halves]
-            return sums[0]
+            return joined([part.get() for part in running])
 
         return map(total, range(taps.together))  # Each is stored before the next is made.
 

@@ -14,6 +14,7 @@ from octavo.engines.cpu.builder import Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Split, Workshop, round_up
 from octavo.engines.cpu.paired import Paired
 from octavo.engines.cpu.strips import CHUNK, Matrix
+from octavo.engines.cpu.thin import is_thin, multiply_thin
 from octavo.engines.cpu.tile_code import ROWS
 from octavo.engines.cpu.tiles import six_rows, tile_rows
 from octavo.engines.cpu.weights import PackedWeights
@@ -79,6 +80,10 @@ class _Gemm:
         width = slab_columns(k, weights.columns, self.slab, column)
         panel = self.group * (len(weights.panels) // self.step.groups) + column // tile.columns
         start = k.data((*self.key, "panels"), lambda: weights.panels) + panel * self.panel_bytes
+        if is_thin(k, self.step, weights):
+            first = self.group * weights.columns + column
+            multiply_thin(band, weights, Matrix(start, self.panel_bytes), first, width)
+            return
         # The next slab is fetched bit by bit, over all the tiles of this one.
         size = self.slab // tile.columns * self.panel_bytes
         ahead = tile.prefetch(k, size, weights.depth, width, band.count)

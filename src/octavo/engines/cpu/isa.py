@@ -32,6 +32,7 @@ class Isa:
     words: dots.Step
     short_sums: bool = False
     paired: bool = False
+    permutes_bytes: bool = False
     byte_offset: int = 0
     winograd_weights: int = 128 * 128
     sparse_density: float = 0
@@ -63,9 +64,10 @@ ISAS = {
         replace(
             _AVX512,
             name="avx512paired",
-            features=(*_AVX512.features, "sse4a"),
+            features=(*_AVX512.features, "avx512vbmi", "sse4a"),
             vectors=2,  # A step of pairs holds twice the weights in registers.
             paired=True,
+            permutes_bytes=True,
         ),
         replace(_SDOT, byte_offset=128, winograd_weights=0),
     )

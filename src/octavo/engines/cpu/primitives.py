@@ -109,18 +109,22 @@ def _largest(k: Kernel, node: Expr, depth: int) -> float:
 
 
 def cast(k: Kernel, node: Expr, values: Mapping[Expr, Value]) -> Value:
-    """AVX2 packs four registers into one with a single move across halves. LLVM would use three."""
+    """x86 packs four registers into one with a single move across lanes. LLVM would use more."""
     (source,) = node.args
-    x = values[source]
-    if (x.dtype, node.dtype, x.lanes) != ("int32", "uint8", 32) or not k.isa.is_avx2:
+    x, lanes = values[source], k.isa.lanes
+    packs = "avx2" in k.isa.features and x.lanes >= 2 * CHUNK
+    if (x.dtype, node.dtype) != ("int32", "uint8") or not packs:
         return x.to(node.dtype)
     unclamped, low, high = _without_clamp(source)
     # Packing saturates. Of a clamp that an earlier pass made, only the result is at hand.
     x = values.get(unclamped, x) if unclamped is not source else x & 255
-    a, b, c, d = (x.shuffle(range(start, start + 8)) for start in range(0, 32, 8))
-    words = [k.call("llvm.x86.avx2.packssdw", pair, "int16", 16) for pair in ((a, b), (c, d))]
-    packed = k.call("llvm.x86.avx2.packuswb", words, "uint8", 32).bits_as("int32")
-    ordered = packed.shuffle([0, 4, 1, 5, 2, 6, 3, 7]).bits_as("uint8")
+    name = "llvm.x86.avx2.pack{}" if k.isa.is_avx2 else "llvm.x86.avx512.pack{}.512"
+    parts = [x.shuffle(range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    words = [k.call(name.format("ssdw"), pair, "int16", 2 * lanes) for pair in pairs]
+    packed = k.call(name.format("uswb"), [words[0], words[-1]], "uint8", 4 * lanes)
+    order = [at for part in range(len(parts)) for at in range(part, lanes, 4)]
+    ordered = packed.bits_as("int32").shuffle(order).bits_as("uint8")
     return k.minimum(k.maximum(ordered, low), high)
 
 

@@ -18,7 +18,8 @@ BY_HALVES = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
 class Strip(NamedTuple):
     """Elements from `start`, `stride` elements apart. A range's start is its first number.
 
-    A `roomy` strip lies in scratch memory that goes on to the end of its last chunk.
+    A `roomy` strip lies in scratch memory that goes on to the end of its last chunk. A strip
+    that is *held* in registers has the vector itself for a start.
     """
 
     start: Value
@@ -65,6 +66,9 @@ class Chunk:
         return start + self.k.vector(range(self.lanes), "int64") * (strip.stride * unit)
 
     def load(self, strip: Strip) -> Value:
+        if strip.start.lanes > 1:
+            assert isinstance(self.first, int)
+            return strip.start.shuffle(range(self.first, self.first + self.lanes))
         address = self.address(strip)
         if address.dtype != "ptr":
             return address
@@ -85,6 +89,14 @@ class Chunk:
             self.k.store(address, value, None if strip.roomy else self.mask)
         else:
             self.k.store(address, value.shuffle(range(self.short)))
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """Vectors of one length as one. Their number is made a power of two by repeating the last."""
+    while len(parts) > 1:
+        halves = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in halves]
+    return parts[0]
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:

@@ -9,10 +9,12 @@ import numpy as np
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel
 from octavo.engines.cpu.rows import Row, emit_row, strips
-from octavo.engines.cpu.strips import Strip, view_strip
+from octavo.engines.cpu.strips import CHUNK, Strip, view_strip
 from octavo.program.dims import Dim, fixed
 from octavo.program.steps import Pool, Product, expressions
 from octavo.program.views import ITEM_SIZES
+
+_LONGEST_REPEATED = 32  # Nodes.
 
 
 class Position:
@@ -97,7 +99,8 @@ def finish_row(
 ) -> None:
     """Run the epilogue on the sums for `width` columns of one output row.
 
-    A width that is not a constant is `slab`, or what slabs leave over.
+    A width that is not a constant is `slab`, or what slabs leave over. `sums` is their address,
+    or where `may_finish_held` a vector of up to four chunks.
     """
     view, value = step.store.view, step.store.value
     sources = strips(k, [value], [row, column], 1)
@@ -105,6 +108,11 @@ def finish_row(
     groups = step.groups if isinstance(step, Product) else 1
     multiple = math.gcd(fixed(view.shape[1]) // groups, slab)
     emit_row(k, [value], 1, Row(width, sources, [view_strip(k, view, [row, column], 1)], multiple))
+
+
+def may_finish_held(k: Kernel, step: Product | Pool) -> bool:
+    """Whether there are registers to spare, and the epilogue is short enough to be repeated."""
+    return k.isa.lanes == CHUNK and len(expressions(step)) <= _LONGEST_REPEATED
 
 
 def slab_columns(k: Kernel, columns: int, slab: int, first: Value) -> Index:
