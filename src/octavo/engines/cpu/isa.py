@@ -64,7 +64,7 @@ ISAS = {
         replace(
             _AVX512,
             name="avx512paired",
-            features=(*_AVX512.features, "avx512vbmi", "sse4a"),
+            features=(*_AVX512.features, "avx512vbmi", "avx512vbmi2", "sse4a"),
             vectors=2,  # A step of pairs holds twice the weights in registers.
             paired=True,
             permutes_bytes=True,
