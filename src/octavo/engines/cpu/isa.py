@@ -68,6 +68,7 @@ ISAS = {
             vectors=2,  # A step of pairs holds twice the weights in registers.
             paired=True,
             permutes_bytes=True,
+            sparse_density=0.33,
         ),
         replace(_SDOT, byte_offset=128, winograd_weights=0),
     )

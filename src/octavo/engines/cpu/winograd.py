@@ -73,13 +73,9 @@ class _Winograd:
         band, slab_index = k.unravel(k.task, [0, slabs])
         first = band * k.span
         count = k.minimum(k.span, k.size(product(grid)) - first)
-        with k.when(k.starts_group(slabs)):
-            with k.grid(k.sizes(grid), first, count) as (row, point):
-                self.transform_patch(row, point)
-            if self.tile.seeded:
-                with k.loop(0, 36) as frequency, tile_rows(k, count) as (number, row, rows):
-                    lines = six_rows(self.frequency_rows(frequency), row, rows)
-                    note_word_terms(k, lines, self.depth, self.terms_of(frequency, number))
+        self.is_new_band = k.starts_group(slabs)
+        with k.when(self.is_new_band), k.grid(k.sizes(grid), first, count) as (row, point):
+            self.transform_patch(row, point)
         k.charge(Phase.PACK)
         self.multiply(slab_index, count)
         k.charge(Phase.GEMM)
@@ -99,12 +95,6 @@ class _Winograd:
             return Split(-(-total // span) * slabs, span)
 
         k.schedule = schedule
-
-    def frequency_rows(self, frequency: Value) -> Matrix:
-        return Matrix(self.spectra + frequency * self.spectrum, self.depth)
-
-    def terms_of(self, frequency: Value, tile: Value) -> Value:
-        return self.terms.row(tile) + frequency * TERM_BYTES
 
     def transform_patch(self, row: Value, point: list[Value]) -> None:
         k, step, view = self.k, self.step, self.step.input
@@ -137,14 +127,19 @@ class _Winograd:
         ahead = tile.prefetch(k, size, self.depth, self.slab, count)
         with k.loop(0, 36) as frequency, tile_rows(k, count) as (number, row, rows):
             panel = weights + (slab_index * 36 + frequency) * size
+            left = Matrix(self.spectra + frequency * self.spectrum, self.depth)
+            terms = self.terms.row(number) + frequency * TERM_BYTES
+            if tile.kind == "paired_words":
+                with k.when(self.is_new_band):
+                    note_word_terms(k, six_rows(left, row, rows), self.depth, terms)
             tile.multiply(
                 k,
                 (rows, self.depth, self.slab),
-                self.frequency_rows(frequency).from_row(row),
+                left.from_row(row),
                 Matrix(panel, tile.columns * column_bytes),
                 Matrix(self.products + frequency * self.plane + row * tile.pitch, tile.pitch),
                 ahead(panel + 2 * size, number),
-                self.terms_of(frequency, number),
+                terms,
             )
 
     def transform_back(self, row: Value) -> None:
