@@ -18,7 +18,7 @@ from octavo.engines.cpu.thin import is_thin, multiply_thin
 from octavo.engines.cpu.tile_code import ROWS
 from octavo.engines.cpu.tiles import six_rows, tile_rows
 from octavo.engines.cpu.weights import PackedWeights
-from octavo.engines.cpu.windows import finish_row, slab_columns
+from octavo.engines.cpu.windows import fetch_row, finish_row, slab_columns
 from octavo.program.dims import Dim
 from octavo.program.steps import Product
 
@@ -91,6 +91,9 @@ class _Gemm:
             verdict, extent = self.verdicts.row(number), (rows, weights.depth, width)
             operands = band.matrix.from_row(row), Matrix(start, self.panel_bytes), self.sums
             function = self.choose_function(verdict)
+            with k.loop(0, rows) as line:
+                place = band.output_row(row + line), self.group * weights.columns + column
+                fetch_row(k, self.step, *place, self.slab)
             tile.multiply(
                 k, extent, *operands, ahead(start + size, number), verdict + LINE, function
             )

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from octavo.engines.cpu.builder import Index, Value
-from octavo.engines.cpu.kernel import Kernel
+from octavo.engines.cpu.kernel import LINE, Kernel
 from octavo.engines.cpu.rows import Row, emit_row, strips
 from octavo.engines.cpu.strips import CHUNK, Strip, view_strip
 from octavo.program.dims import Dim, fixed
@@ -108,6 +108,19 @@ def finish_row(
     groups = step.groups if isinstance(step, Product) else 1
     multiple = math.gcd(fixed(view.shape[1]) // groups, slab)
     emit_row(k, [value], 1, Row(width, sources, [view_strip(k, view, [row, column], 1)], multiple))
+
+
+def fetch_row(k: Kernel, step: Product, row: Index, column: Index, width: int) -> None:
+    """Ask for the lines of whole tensors that `finish_row` will read and write.
+
+    Unless a row starts on a line, it reaches into one more.
+    """
+    loaded = (node.view for node in expressions(step) if node.op == "load" and node.view)
+    for view in (step.store.view, *loaded):
+        if view.buffer is not None and view.strides[0] != 0 and view.strides[1] == 1:
+            start = k.element(view, [row, column])
+            for offset in range(0, width * ITEM_SIZES[view.dtype] + LINE, LINE):
+                k.prefetch(start + offset)
 
 
 def may_finish_held(k: Kernel, step: Product | Pool) -> bool:
