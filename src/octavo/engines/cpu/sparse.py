@@ -223,7 +223,9 @@ class _Sparse:
                     first, second = map(dots.avx2_pair_sums, pairs, both)
                     shorts = first + second
                     even = dots.avx2_word_sums(shorts, k.value(1, "int32", 8))
-                    for part, total in zip((even, shorts.bits_as("int32") >> 16), totals, strict=False):
+                    for part, total in zip(
+                        (even, shorts.bits_as("int32") >> 16), totals, strict=False
+                    ):
                         total.set(total.get() + part)
                 else:
                     for w, total in zip(_interleaved(*both, "int16"), totals, strict=False):

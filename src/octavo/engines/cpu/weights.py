@@ -18,6 +18,7 @@ _KINDS: dict[tuple[str, str], Kind] = {
     ("float32", "float32"): "floats",
 }
 _FEWEST_COLUMNS = 24  # Fewer do not repay examining the rows.
+_FEWEST_PAIRED_COLUMNS, _SHORTEST_PAIRED_ROW = 80, 160  # Smaller layers do better in `thin.py`.
 _UNBOUNDED = (
     "Its weights break the pair bound of AVX2's byte kernels, so it runs in int16. "
     'Leave its scales to back end "cpu".'
@@ -39,8 +40,10 @@ class PackedWeights:
         words: Kind = "words" if step.window.kernel else "words_by_bytes"
         kind = words if kind == "words" else kind
         zero_point = step.zero_point - (isa.byte_offset if kind == "bytes" else 0)
-        repays = kind == "bytes" and matrix.shape[-1] >= BLOCK and self.columns >= _FEWEST_COLUMNS
-        is_paired = repays and isa.paired and suits_pairing(weight)
+        is_large = (
+            self.columns >= _FEWEST_PAIRED_COLUMNS and matrix.shape[-1] >= _SHORTEST_PAIRED_ROW
+        )
+        is_paired = kind == "bytes" and isa.paired and is_large and suits_pairing(weight)
         self.tile = Tile.covering(isa, kind, self.columns, pitch)
         self.tile = replace(self.tile, seeded=zero_point != 0 or is_paired)
         self.panels = self._pack(matrix)
@@ -53,7 +56,7 @@ class PackedWeights:
                 self.dtype, self.note = "int16", _UNBOUNDED
                 self.tile = replace(self.tile, kind=words)
                 self.panels = self._pack(matrix)
-            elif repays:
+            elif matrix.shape[-1] >= BLOCK and self.columns >= _FEWEST_COLUMNS:
                 self.shortcut = short_sums
         self.depth = 4 * self.panels.shape[1]
         if self.depth < 2 * BLOCK:
