@@ -115,13 +115,13 @@ def test_matmul():
 @pytest.mark.parametrize(
     ("depth", "masked"), [(15, "keys"), (16, "pairs"), (33, None), (64, "keys")]
 )
-def test_attention(depth, masked, integer=False):
+def test_attention(depth, masked, **options):
     queries, keys = ("float32", (B, M, depth)), ("float32", (B, N, depth))
     builder = builder_of(queries, keys, keys, ("bool", (B, M if masked == "pairs" else 1, N)))
     *operands, mask = builder.inputs
     output = builder.temporary("float32", (B, M, depth))
     mask = mask.expand((B, M, N)) if masked else None
-    builder.steps.append(Attention("", *operands, mask, 0.25, output, integer=integer))
+    builder.steps.append(Attention("", *operands, mask, 0.25, output, **options))
     calls = []
     for m, n in zip(itertools.cycle(ROWS[1:]), LANES * 2, strict=False):
         seen = extreme("uint8", 2, m if masked == "pairs" else 1, n) > 0
@@ -132,8 +132,9 @@ def test_attention(depth, masked, integer=False):
 
 
 @pytest.mark.parametrize(("depth", "masked"), [(16, "keys"), (48, "pairs"), (64, None)])
-def test_integer_attention(depth, masked):
-    test_attention(depth, masked, integer=True)
+@pytest.mark.parametrize("integer_values", [False, True])
+def test_integer_attention(depth, masked, integer_values):
+    test_attention(depth, masked, integer=True, integer_values=integer_values)
 
 
 @pytest.mark.parametrize(("colours", "dtype"), [(2, "float32"), (3, "uint8"), (4, "int16")])

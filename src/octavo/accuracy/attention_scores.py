@@ -1,7 +1,7 @@
-"""Finding the attention whose scores may be int16. The guard cannot: its graph has only floats.
+"""Finding the attention whose products may be int16. The guard cannot: its graph has only floats.
 
 A large bias on a key says nothing about the key, but coarsens its steps, and a large query then
-magnifies the error.
+magnifies the error. One channel of the values can drown the others in the same way.
 """
 
 from collections.abc import Sequence
@@ -13,9 +13,10 @@ from torch.fx import GraphModule, Node, map_arg
 from octavo.accuracy.running import Inputs, run_as_far_as
 from octavo.graph.nodes import aten
 from octavo.graph.ops import peak_scales
-from octavo.program.attention import largest_word
+from octavo.program.attention import LARGEST_VALUE, largest_word
 
 _MOST_NOISE = 1e-6  # Of the result's power: little even beside an int16 layer's rounding.
+_MOST_VALUE_NOISE = 1e-5  # Of each channel's variance, on average.
 
 
 def note_integer_scores(module: GraphModule, pieces: Sequence[Inputs]) -> None:
@@ -28,15 +29,23 @@ def note_integer_scores(module: GraphModule, pieces: Sequence[Inputs]) -> None:
             keywords[node] = exact
         if node.target is attend and args[0].numel() and args[1].numel():
             options = map_arg(node.kwargs, keywords.get)
-            errors = attend(*map(_rounded, args[:2]), *args[2:], **options) - exact
-            is_fine = bool(errors.square().nansum() <= _MOST_NOISE * exact.square().nansum())
-            node.meta["integer_scores"] = is_fine and node.meta.get("integer_scores", True)
+            query, key, value, *rest = args
+            words = (_rounded(x, largest_word(key.shape[-1])) for x in (query, key))
+            noise = (attend(*words, value, *rest, **options) - exact).square().nansum()
+            _note(node, "integer_scores", noise <= _MOST_NOISE * exact.square().nansum())
+            noises = (_rounded(value, LARGEST_VALUE) - value).square().nanmean(-2)
+            spreads = (value - value.nanmean(-2, keepdim=True)).square().nanmean(-2)
+            _note(node, "integer_values", (noises / spreads).nanmean() <= _MOST_VALUE_NOISE)
         return exact
 
     for piece in pieces if attentions else ():
         run_as_far_as(attentions[-1], module, piece, watch)
 
 
-def _rounded(rows: Tensor) -> Tensor:
-    scales = peak_scales(rows, largest_word(rows.shape[-1]))
+def _note(node: Node, permission: str, is_fine: Tensor) -> None:
+    node.meta[permission] = bool(is_fine) and node.meta.get(permission, True)
+
+
+def _rounded(rows: Tensor, largest: int) -> Tensor:
+    scales = peak_scales(rows, largest)
     return (rows / scales).round() * scales

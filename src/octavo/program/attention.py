@@ -24,6 +24,9 @@ from octavo.program.quantization import row_magnitude, scale_for
 _EXP2 = (1.0, 0.6931242, 0.24024099, 0.055906482, 0.009582873)
 _SHORT_EXP2 = (1.0, 0.6932829, 0.24221098, 0.05500893)
 _LOWEST_POWER = -80  # Smaller weights become 0, as their products could be slow denormals.
+# A weight plus a value fits int16. Rounding at most doubles the weights' total, so sums fit int32.
+LARGEST_VALUE, _LARGEST_WEIGHT, _LARGEST_TOTAL = 4095, 28000, 260_000
+_SMALLEST_STEP = 2.0**-126
 
 
 def float_weights(dots: Expr, scale: float, mask: Expr | None) -> tuple[Expr, Expr]:
@@ -43,10 +46,22 @@ def largest_word(depth: int) -> int:
     return min(32767, math.isqrt(INT32_MAX // depth))
 
 
-def as_words(row: Expr, depth: int) -> tuple[Expr, Expr]:
-    """A query or a key as int16, and its scale."""
-    scale = scale_for(row_magnitude(row), largest_word(depth))
-    return clamp(apply("nearest", row * (1.0 / scale)), -32768, 32767).to("int16"), scale
+def as_words(row: Expr, largest: int) -> tuple[Expr, Expr]:
+    """A query, a key or a value as int16, and its scale."""
+    scale = scale_for(row_magnitude(row), largest)
+    return _in_steps(row, scale), scale
+
+
+def weights_as_words(weights: Expr, factor: Expr, value_scale: Expr) -> tuple[Expr, Expr]:
+    """The weights of the values' words as int16, and the row's factor for their products."""
+    scaled = weights * value_scale
+    by_peak = maximum(_SMALLEST_STEP, row_peak(scaled) * (1 / _LARGEST_WEIGHT))
+    step = maximum(by_peak, row_sum(scaled) * (1 / _LARGEST_TOTAL))
+    return _in_steps(scaled, step), step * factor
+
+
+def _in_steps(row: Expr, step: Expr) -> Expr:
+    return clamp(apply("nearest", row * (1.0 / step)), -32768, 32767).to("int16")
 
 
 def integer_weights(

@@ -106,7 +106,8 @@ class Attention:
     """`softmax(scale * query @ key.T + mask) @ value`, each [*batch, length, width].
 
     The mask is [*batch, queries, keys]: floats to add, or bools that are true where a key counts.
-    `live` is bools, [*batch, queries]. With `integer`, the scores are products of int16 values.
+    `live` is bools, [*batch, queries]. With `integer`, the scores are products of int16 values,
+    and with `integer_values` the result is too.
     """
 
     kind: ClassVar[str] = "attention"
@@ -119,6 +120,7 @@ class Attention:
     output: View
     live: View | None = None
     integer: bool = False
+    integer_values: bool = False
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,11 @@ def may_be_integer(step: Attention) -> bool:
     """Whether its keys are whole blocks of int16, and its scale neither flips nor loses them."""
     depth = step.key.shape[-1]
     return isinstance(depth, int) and depth in range(16, 1025, 16) and 2**-10 <= step.scale <= 2**10
+
+
+def may_have_integer_values(step: Attention) -> bool:
+    width = step.value.shape[-1]
+    return step.integer and isinstance(width, int) and width in range(16, 1025, 16)
 
 
 def padding_mask(step: Attention) -> View | None:

@@ -29,6 +29,7 @@ from octavo.program.steps import (
     Store,
     expressions,
     may_be_integer,
+    may_have_integer_values,
     reads,
     stores,
     total_dtype,
@@ -302,6 +303,10 @@ class _Verifier:
         self.check_live(step.live, "bool", (*batch, queries))
         self.need(math.isfinite(step.scale), "the scale is not finite")
         self.need(not step.integer or may_be_integer(step), "its scores cannot be integers")
+        self.need(
+            not step.integer_values or may_have_integer_values(step),
+            "its values cannot be integers",
+        )
         if (mask := step.mask) is not None:
             self.need(mask.dtype in ("bool", "float32"), "the mask is neither bool nor float")
             self.need(mask.shape == (*batch, queries, keys), "the mask has another shape")

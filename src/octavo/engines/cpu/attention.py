@@ -9,15 +9,21 @@ from octavo.engines.cpu.matmuls import TOTAL, Panels, matrix_tiles, rows_of
 from octavo.engines.cpu.rows import Row, Rows, emit_rows, strips
 from octavo.engines.cpu.strips import CHUNK, Chunk, Matrix, Strip, for_chunks, view_strip
 from octavo.engines.cpu.tile_code import ROWS
+from octavo.engines.cpu.word_panels import WordPanels, Words
 from octavo.program import expr
-from octavo.program.attention import as_words, float_weights, integer_weights
-from octavo.program.dims import fixed
+from octavo.program.attention import (
+    LARGEST_VALUE,
+    float_weights,
+    integer_weights,
+    largest_word,
+    weights_as_words,
+)
+from octavo.program.dims import ceil_divide, fixed
 from octavo.program.expr import Expr
 from octavo.program.functions import INF
 from octavo.program.steps import Attention, padding_mask
 from octavo.program.views import View
 
-_ROUNDED_TOGETHER = 16
 _MOST_FETCHED = 8 * LINE
 
 
@@ -50,107 +56,141 @@ class _IntegerScores:
     """The same from int16 products. A padding mask becomes an offset for each key."""
 
     def __init__(self, k: Kernel, step: Attention) -> None:
-        self.k, self.step, self.seen = k, step, padding_mask(step)
-        length, self.depth = step.key.shape[-2], fixed(step.key.shape[-1])
-        self.keys = Panels(k, (self.depth // 2, length), "words")
-        self.key_words, self.query_words = (
-            Matrix(k.scratch(2 * self.depth * rows), 2 * self.depth) for rows in (length, ROWS)
-        )
-        self.key_scales, self.offsets, self.query_scales = (
-            Strip(k.scratch(4 * (count + CHUNK)), "float32", roomy=True)
-            for count in (length, length, ROWS)
-        )
-        self.dots, self.query_scale = expr.total("int32"), _number_for_each_row(len(step.key.shape))
+        self.k, self.seen = k, padding_mask(step)
+        length, depth = step.key.shape[-2], fixed(step.key.shape[-1])
+        self.steps, self.keys = depth // 2, WordPanels(k, (depth // 2, length))
+        self.key = Words(k, step.key, length, largest_word(depth))
+        self.query = Words(k, step.query, ROWS, largest_word(depth))
+        self.offsets = Strip(k.scratch(4 * (length + CHUNK)), "float32", roomy=True)
+        self.query_scale = _number_for_each_row(len(step.key.shape))
         self.key_scale, self.offset = expr.total("float32"), expr.total("float32")
         self.mask = None if step.mask is None or self.seen else expr.load(step.mask)
-        dots = self.dots.to("float32")
+        dots = self.keys.products
         scaled = expr.fma(dots, self.key_scale, self.offset) if self.seen else dots * self.key_scale
         self.weights, self.factor = integer_weights(scaled, self.query_scale, step.scale, self.mask)
 
     def pack(self, matrix: list[Value]) -> None:
         k, length = self.k, self.k.size(self.keys.columns)
-        with k.loop(0, length, _ROUNDED_TOGETHER) as first:
-            count = k.minimum(_ROUNDED_TOGETHER, length - first)
-            targets = self.key_words.from_row(first), self.key_scales.start + 4 * first
-            self._round(self.step.key, [*matrix, first], count, *targets)
-        self.keys.pack(self.key_words.start, (1, self.depth // 2))
+        self.key.round(matrix, 0, length)
+        self.keys.pack(self.key.words.start, (1, self.steps))
+        self.keys.note_terms()
         if self.seen:
-            flags = view_strip(k, self.seen, matrix, -1)
+            flags, scales = view_strip(k, self.seen, matrix, -1), self.key.scales
 
             def hide_padding(chunk: Chunk) -> None:
                 counts = chunk.load(flags)
-                chunk.store(self.key_scales, k.select(counts, chunk.load(self.key_scales), 0))
+                chunk.store(scales, k.select(counts, chunk.load(scales), 0))
                 chunk.store(self.offsets, k.select(counts, k.value(-0.0, "float32"), -INF))
 
             for_chunks(k, length, hide_padding)
 
     def multiply(self, point: list[Value], rows: Value, count: Index) -> None:
-        self._round(self.step.query, point, rows, self.query_words, self.query_scales.start)
+        self.query.round(point[:-1], point[-1], rows)
         self.k.charge(Phase.PACK)
-        self.keys.multiply(rows, self.query_words, self.depth // 2, count)
+        self.keys.multiply_words(rows, self.query.words, self.steps, count)
 
     def sources(self, line: Value) -> dict[Expr, Strip]:
-        return {
-            self.dots: self.keys.row(line, "int32"),
-            self.query_scale: Strip(self.query_scales.start + 4 * line, "float32", 0),
-            self.key_scale: self.key_scales,
+        return self.keys.sources(line, self.steps) | {
+            self.query_scale: Strip(self.query.scales.start + 4 * line, "float32", 0),
+            self.key_scale: self.key.scales,
             self.offset: self.offsets,
         }
 
-    def _round(
-        self, view: View, point: list[Value], count: Value, words: Matrix, scales: Value
-    ) -> None:
-        k, axis, results = self.k, len(point), as_words(expr.load(view), self.depth)
 
-        @contextmanager
-        def visit() -> Iterator[Row]:
-            with k.loop(0, count) as line:
-                sources = strips(k, results, [*point[:-1], point[-1] + line], axis)
-                targets = Strip(words.row(line), "int16"), Strip(scales + 4 * line, "float32")
-                yield Row(self.depth, sources, targets, slot=line)
+class _FloatValues:
+    """Its left operand is `weights`, in `rows`. The result is `products` times a row's `factor`."""
 
-        emit_rows(k, results, axis, Rows(visit, _ROUNDED_TOGETHER, self.depth), once=[1])
+    def __init__(self, k: Kernel, step: Attention, scores: _FloatScores | _IntegerScores) -> None:
+        self.k, self.step, self.panels = k, step, Panels(k, step.value.shape)
+        self.weights, self.factor, self.products = scores.weights, scores.factor, TOTAL
+        self.rows = scores.keys.sums
+        self.sources: dict[Expr, Strip] = {}
+
+    def pack(self, matrix: list[Value], counts: Strip | None) -> None:
+        self.panels.pack(self.k.element(self.step.value, matrix), self.step.value.strides, counts)
+
+    def multiply(self, rows: Value, count: Index) -> None:
+        self.panels.multiply(rows, self.rows, count, self.k.size(self.panels.columns))
+
+    def sums(self, line: Value, count: Index) -> dict[Expr, Strip]:
+        return {TOTAL: self.panels.row(line)}
+
+
+class _IntegerValues:
+    """The same in int16. A lane holds two keys, and a row of zeros makes up an odd length."""
+
+    def __init__(self, k: Kernel, step: Attention, scores: _FloatScores | _IntegerScores) -> None:
+        *_, length, width = step.value.shape
+        self.k, self.length = k, k.size(length)
+        self.value = Words(k, step.value, length + 1, LARGEST_VALUE)
+        self.panels, scale = WordPanels(k, (ceil_divide(length, 2), width)), expr.total("float32")
+        self.weights, self.factor = weights_as_words(scores.weights, scores.factor, scale)
+        self.products, self.sources = self.panels.products, {scale: self.value.scales}
+        pitch = (ceil_divide(length, 2 * CHUNK) + 1) * LINE
+        self.rows = Matrix(k.scratch(ROWS * pitch), k.size(pitch))
+
+    def pack(self, matrix: list[Value], counts: Strip | None) -> None:
+        k, words, scales = self.k, self.value.words, self.value.scales
+
+        def hide_padding(chunk: Chunk) -> None:
+            assert counts is not None
+            chunk.store(scales, k.select(chunk.load(counts), chunk.load(scales), 0))
+
+        def two_keys(chunk: Chunk, step: Value) -> Value:
+            a, b = (chunk.load(Strip(words.row(2 * step + x), "int16")) for x in range(2))
+            both = a.shuffle([at + side for at in range(a.lanes) for side in (0, a.lanes)], b)
+            return k.minimum(both, LARGEST_VALUE)  # A NaN gave more, which pairing would wrap.
+
+        self.value.round(matrix, 0, self.length)
+        with k.loop(0, words.stride, 2 * CHUNK) as offset:
+            k.store(words.row(self.length) + offset, k.value(0, "int16", CHUNK))
+        if counts is not None:
+            for_chunks(k, self.length, hide_padding)
+        self.panels.fill(two_keys)
+        self.panels.note_terms()
+
+    def multiply(self, rows: Value, count: Index) -> None:
+        with self.k.loop(0, rows) as line:
+            self.k.store(self.rows.row(line) + 2 * count, self.k.value(0, "int16"))
+        self.panels.multiply_words(rows, self.rows, (count + 1) // 2, self.value.width)
+
+    def sums(self, line: Value, count: Index) -> dict[Expr, Strip]:
+        return self.panels.sources(line, (count + 1) // 2)
 
 
 def attention_kernel(step: Attention, shop: Workshop, index: int) -> Kernel:
     k = Kernel("attention_int16" if step.integer else "attention", shop, index)
-    scores = (_IntegerScores if step.integer else _FloatScores)(k, step)
-    values, seen, last = (
-        Panels(k, step.value.shape),
-        padding_mask(step),
-        len(step.key.shape) - 1,
-    )
+    scores = _IntegerScores(k, step) if step.integer else _FloatScores(k, step)
+    values = (_IntegerValues if step.integer_values else _FloatValues)(k, step, scores)
+    seen, last, (length, width) = padding_mask(step), len(step.key.shape) - 1, step.value.shape[-2:]
     factors, factor = k.scratch(4 * ROWS), _number_for_each_row(last + 1)
 
     def pack(matrix: list[Value]) -> None:
         scores.pack(matrix)
-        counts = view_strip(k, seen, matrix, -1) if seen else None
-        values.pack(k.element(step.value, matrix), step.value.strides, counts)
+        values.pack(matrix, view_strip(k, seen, matrix, -1) if seen else None)
 
-    work = values.depth * (step.key.shape[-1] + values.columns)
+    work = length * (step.key.shape[-1] + width)
     with matrix_tiles(k, step.output, pack, work, step.live) as (matrix, first, rows):
         count = _keys_in_use(k, step, matrix, first, rows)
         scores.multiply([*matrix, first], rows, count)
+        masks = [] if scores.mask is None else [scores.mask]
 
         @contextmanager
         def visit() -> Iterator[Row]:
             with k.loop(0, rows) as line:
-                masks = strips(
-                    k,
-                    [scores.mask] if scores.mask is not None else [],
-                    [*matrix, first + line],
-                    last,
-                )
-                targets = scores.keys.row(line), Strip(factors + 4 * line, "float32")
-                yield Row(count, masks | scores.sources(line), targets, slot=line)
+                sources = strips(k, masks, [*matrix, first + line], last) | scores.sources(line)
+                weights = Strip(values.rows.row(line), values.weights.dtype, roomy=True)
+                targets = weights, Strip(factors + 4 * line, "float32")
+                yield Row(count, sources | values.sources, targets, slot=line)
 
-        results = scores.weights, scores.factor
-        emit_rows(k, results, last, Rows(visit, ROWS, values.depth), once=[1])
+        emit_rows(k, (values.weights, values.factor), last, Rows(visit, ROWS, length), once=[1])
         k.charge(Phase.EPILOGUE)
-        values.multiply(rows, scores.keys.sums, count, k.size(values.columns))
+        values.multiply(rows, count)
         with k.loop(0, rows) as line:
-            sources = {factor: Strip(factors + 4 * line, "float32", 0)}
-            values.write(step.output, [*matrix, first + line], line, TOTAL * factor, sources)
+            sources = values.sums(line, count) | {factor: Strip(factors + 4 * line, "float32", 0)}
+            values.panels.write(
+                step.output, [*matrix, first + line], values.products * factor, sources
+            )
             _fetch_next_head(k, step, matrix, first + line)
     return k
 

@@ -31,7 +31,7 @@ class Panels:
         self.k, self.depth, self.columns = k, depth, columns
         self.tile = Tile.covering(k.isa, kind, typical(columns))
         width = self.tile.columns
-        padded = ceil_divide(columns, width) * width
+        self.padded = padded = ceil_divide(columns, width) * width
         self.panel_stride = k.size(4 * width * depth)
         self.packed = k.scratch(4 * padded * depth)
         self.sums = Matrix(k.scratch(ROWS * (4 * padded + LINE)), k.size(4 * padded + LINE))
@@ -41,16 +41,14 @@ class Panels:
         k, width = self.k, self.tile.columns
         down, across = k.sizes(strides[-2:])
 
-        def copy_panel(chunk: Chunk) -> None:
-            panel = self.packed + chunk.first // width * self.panel_stride
-            with k.loop(0, k.size(self.depth)) as row:
-                line = chunk.load(Strip(start + 4 * row * down, "float32", across))
-                if counts is not None:
-                    line = k.select(k.load(counts.start + row * counts.stride, "bool"), line, 0)
-                k.store(panel + row * (4 * width), line)
+        def copied(chunk: Chunk, row: Value) -> Value:
+            line = chunk.load(Strip(start + 4 * row * down, "float32", across))
+            if counts is None:
+                return line
+            return k.select(k.load(counts.start + row * counts.stride, "bool"), line, 0)
 
         if counts is not None or strides[-2] != 1 or self.depth % 8 != 0 or width % 8:
-            for_chunks(k, k.size(self.columns), copy_panel, [width])
+            self.fill(copied)
             return
         last = k.size(self.columns - 1)
         with k.loop(0, k.size(ceil_divide(self.columns, width) * width), 8) as first:
@@ -61,20 +59,33 @@ class Panels:
                 for row, line in enumerate(transposed(square)):
                     k.store(target + (top + row) * (4 * width), line)
 
-    def multiply(self, rows: Value, left: Matrix, depth: Index, width: Index) -> None:
+    def fill(self, line: Callable[[Chunk, Value], Value]) -> None:
+        """`line(chunk, row)` gives a panel's lanes in one row of the matrix."""
+        k, width = self.k, self.tile.columns
+
+        def fill_panel(chunk: Chunk) -> None:
+            panel = self.packed + chunk.first // width * self.panel_stride
+            with k.loop(0, k.size(self.depth)) as row:
+                k.store(panel + row * (4 * width), line(chunk, row))
+
+        for_chunks(k, k.size(self.columns), fill_panel, [width])
+
+    def multiply(
+        self, rows: Value, left: Matrix, depth: Index, width: Index, notes: Value | None = None
+    ) -> None:
         """Fill `sums` from the first `depth` rows and `width` columns of the matrix."""
         weights = Matrix(self.packed, self.panel_stride)
-        self.tile.multiply(self.k, (rows, 4 * depth, width), left, weights, self.sums)
+        self.tile.multiply(self.k, (rows, 4 * depth, width), left, weights, self.sums, notes=notes)
         self.k.charge(Phase.GEMM)
 
     def row(self, line: Value, dtype: str = "float32") -> Strip:
         return Strip(self.sums.row(line), dtype, roomy=True)
 
     def write(
-        self, output: View, point: list[Value], line: Value, value: Expr, sources: dict[Expr, Strip]
+        self, output: View, point: list[Value], value: Expr, sources: dict[Expr, Strip]
     ) -> None:
         k, target = self.k, view_strip(self.k, output, point, -1)
-        row = Row(k.size(self.columns), {TOTAL: self.row(line), **sources}, [target])
+        row = Row(k.size(self.columns), sources, [target])
         emit_row(k, [value], len(point), row)
 
 
@@ -137,5 +148,5 @@ def matmul_kernel(step: MatMul, shop: Workshop, index: int) -> Kernel:
         left = rows_of(k, step.left, [*matrix, first])
         right.multiply(rows, left, k.size(right.depth), k.size(right.columns))
         with k.loop(0, rows) as line:
-            right.write(step.output, [*matrix, first + line], line, TOTAL, {})
+            right.write(step.output, [*matrix, first + line], TOTAL, {TOTAL: right.row(line)})
     return k

@@ -1,7 +1,7 @@
 """Two products for one multiplication, on CPUs with pipes that add but cannot multiply.
 
 `(a0 + w1) * (a1 + w0)` is `a0 * w0 + a1 * w1`, plus `a0 * a1`, which belongs to the row, and
-`w0 * w1`, which belongs to the column. Those two *own terms* are worked out once, and start the sums.
+`w0 * w1`, which belongs to the column. Those *own terms* are found once, and start the sums.
 
 It is exact while each `a + w` fits its dtype. For bytes that takes seven bits on both sides. The
 weights are checked at load. The activations are clipped to 128 levels as they are read, and what

@@ -10,7 +10,14 @@ from octavo.engines.engine import Engine
 from octavo.engines.faults import failed_check
 from octavo.engines.reference.primitives import PRIMITIVES, cast, float_product, lowest, maximum
 from octavo.program import expr
-from octavo.program.attention import as_words, float_weights, integer_weights
+from octavo.program.attention import (
+    LARGEST_VALUE,
+    as_words,
+    float_weights,
+    integer_weights,
+    largest_word,
+    weights_as_words,
+)
 from octavo.program.dims import Shape, Sizes, evaluate
 from octavo.program.expr import CHECKS, ROW_OPS, Expr
 from octavo.program.program import Program, input_buffer
@@ -50,6 +57,10 @@ class ReferenceEngine(Engine):
 
 class _CheckFailed(Exception):
     pass
+
+
+def _word_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return (left @ right).astype(np.int64).astype(np.int32).astype(np.float32)
 
 
 class _Run:
@@ -180,20 +191,30 @@ class _Run:
         mask = None if step.mask is None else expr.load(step.mask)
         first, second = expr.total("float32"), expr.total("float32", 1)
         if step.integer:
-            (query, query_scale), (key, key_scale) = map(self.words, (step.query, step.key))
-            dots = (query @ key.mT).astype(np.int64).astype(np.int32).astype(np.float32)
-            totals = [dots * key_scale.mT, query_scale]
+            largest = largest_word(*self.ints(step.key.shape[-1:]))
+            (query, query_scale), (key, key_scale) = (
+                self.words(x, largest) for x in (step.query, step.key)
+            )
+            totals = [_word_product(query, key.mT) * key_scale.mT, query_scale]
             roots = integer_weights(first, second, step.scale, mask)
         else:
             totals = [float_product(self.array(step.query), self.array(step.key).mT)]
             roots = float_weights(first, step.scale, mask)
-        weights, factor = self.evaluate(list(roots), totals[0].shape, totals)
-        self.array(step.output)[...] = float_product(weights, self.array(step.value)) * factor
+        shape = totals[0].shape
+        if step.integer_values:
+            value, value_scale = self.words(step.value, LARGEST_VALUE)
+            roots = weights_as_words(*roots, expr.total("float32", 2))
+            weights, factor = self.evaluate(list(roots), shape, [*totals, value_scale.mT])
+            sums = _word_product(np.broadcast_to(weights, shape), value)
+        else:
+            weights, factor = self.evaluate(list(roots), shape, totals)
+            sums = float_product(weights, self.array(step.value))
+        self.array(step.output)[...] = sums * factor
 
-    def words(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+    def words(self, view: View, largest: int) -> tuple[np.ndarray, np.ndarray]:
         """The integers, as doubles whose products are exact, and each row's scale."""
         shape = self.ints(view.shape)
-        words, scales = self.evaluate(list(as_words(expr.load(view), shape[-1])), shape)
+        words, scales = self.evaluate(list(as_words(expr.load(view), largest)), shape)
         return np.broadcast_to(words, shape).astype(np.float64), scales
 
     def recurrence(self, step: Recurrence) -> None:

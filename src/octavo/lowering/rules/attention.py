@@ -16,7 +16,7 @@ from octavo.lowering.values import Lazy
 from octavo.program.dims import Shape
 from octavo.program.expr import load, select
 from octavo.program.functions import INF, sqrt
-from octavo.program.steps import Attention, MatMul, may_be_integer
+from octavo.program.steps import Attention, MatMul, may_be_integer, may_have_integer_values
 from octavo.program.views import View, positions
 
 _AFFINE = (aten.sub.Tensor, aten.mul.Tensor)  # What smoothing puts before a quantize.
@@ -92,7 +92,9 @@ def attention(
         c.temporary("float32", (*scores[:-1], value.shape[-1]), queries.axis_order()),
     )
     is_tolerant = c.node.meta.get("integer_scores", False) and _ends_in_bytes(c.node)
-    c.steps.append(replace(step, integer=is_tolerant and may_be_integer(step)))
+    step = replace(step, integer=is_tolerant and may_be_integer(step))
+    is_tolerant = c.node.meta.get("integer_values", False)
+    c.steps.append(replace(step, integer_values=is_tolerant and may_have_integer_values(step)))
     return Lazy.of(step.output)
 
 
