@@ -49,7 +49,7 @@ def largest_word(depth: int) -> int:
 def as_words(row: Expr, largest: int) -> tuple[Expr, Expr]:
     """A query, a key or a value as int16, and its scale."""
     scale = scale_for(row_magnitude(row), largest)
-    return _in_steps(row, scale), scale
+    return clamp(apply("nearest", row * (1.0 / scale)), -32768, 32767).to("int16"), scale
 
 
 def weights_as_words(weights: Expr, factor: Expr, value_scale: Expr) -> tuple[Expr, Expr]:
@@ -57,11 +57,7 @@ def weights_as_words(weights: Expr, factor: Expr, value_scale: Expr) -> tuple[Ex
     scaled = weights * value_scale
     by_peak = maximum(_SMALLEST_STEP, row_peak(scaled) * (1 / _LARGEST_WEIGHT))
     step = maximum(by_peak, row_sum(scaled) * (1 / _LARGEST_TOTAL))
-    return _in_steps(scaled, step), step * factor
-
-
-def _in_steps(row: Expr, step: Expr) -> Expr:
-    return clamp(apply("nearest", row * (1.0 / step)), -32768, 32767).to("int16")
+    return fma(scaled, 1.0 / step, ROUNDER).bits_as("int32").to("int16"), step * factor
 
 
 def integer_weights(

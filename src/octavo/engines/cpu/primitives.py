@@ -112,6 +112,14 @@ def cast(k: Kernel, node: Expr, values: Mapping[Expr, Value]) -> Value:
     """x86 packs four registers into one with a single move across lanes. LLVM would use more."""
     (source,) = node.args
     x, lanes = values[source], k.isa.lanes
+    if (x.dtype, node.dtype, x.lanes, lanes) == (
+        "int32",
+        "int16",
+        2 * CHUNK,
+        CHUNK,
+    ) and source.op == "bitcast":
+        halves = [x.shuffle(range(at, at + CHUNK)).bits_as("int16") for at in (0, CHUNK)]
+        return halves[0].shuffle(range(0, 4 * CHUNK, 2), halves[1])
     packs = "avx2" in k.isa.features and x.lanes >= 2 * CHUNK
     if (x.dtype, node.dtype) != ("int32", "uint8") or not packs:
         return x.to(node.dtype)

@@ -235,7 +235,9 @@ class _Writer:
 
         # Double chunks overlap more chains of operations, and fill a register once narrowed.
         narrows = any(ITEM_SIZES[value.dtype] == 1 for _, (value, _) in stores)
-        is_wide = not carried and len(work) <= _LONGEST_WIDE * (1 + narrows)
+        is_wide = not carried and len(work) <= _LONGEST_WIDE * (
+            1 + (narrows or k.isa.lanes == CHUNK)
+        )
         widths = [2 * CHUNK, CHUNK] if is_wide else [CHUNK]
         if any(strip.start.lanes > 1 for strip in self.row.sources.values()):
             widths = [4 * CHUNK, 2 * CHUNK, CHUNK]  # Registers cannot be looped over.

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch.fx import Node
 
 from octavo.graph import ops
@@ -91,25 +90,22 @@ def attention(
         # In the queries' order, the heads are joined again without a copy.
         c.temporary("float32", (*scores[:-1], value.shape[-1]), queries.axis_order()),
     )
-    is_tolerant = c.node.meta.get("integer_scores", False) and _ends_in_bytes(c.node)
+    is_tolerant = c.node.meta.get("integer_scores", False) and _ends_quantized(c.node)
     step = replace(step, integer=is_tolerant and may_be_integer(step))
     is_tolerant = c.node.meta.get("integer_values", False)
     c.steps.append(replace(step, integer_values=is_tolerant and may_have_integer_values(step)))
     return Lazy.of(step.output)
 
 
-def _ends_in_bytes(node: Node) -> bool:
-    """Whether all that reads it rounds it to 8 bits, which drowns the error of 16-bit scores."""
+def _ends_quantized(node: Node) -> bool:
+    """Whether all that reads it quantizes it, which drowns the error of 16-bit products."""
     for reader in node.users:
         if rotation := rotation_from(reader):
-            if not _ends_in_bytes(rotation[-1]):
+            if not _ends_quantized(rotation[-1]):
                 return False
-        elif reader.target in ops.QUANTIZE:
-            if reader.args[-1] not in (torch.int8, torch.uint8):
-                return False
-        elif reader.target is not aten.sym_size.int:
+        elif reader.target not in (*ops.QUANTIZE, aten.sym_size.int):
             is_affine = reader.target in _AFFINE and reader.args[0] is node
-            if not ((is_layout(reader) or is_affine) and _ends_in_bytes(reader)):
+            if not ((is_layout(reader) or is_affine) and _ends_quantized(reader)):
                 return False
     return True
 
