@@ -11,11 +11,12 @@ from octavo.engines.cpu.kernel import Kernel, Phase
 from octavo.engines.cpu.strips import Matrix, joined
 from octavo.engines.cpu.tile_code import ROWS
 from octavo.engines.cpu.weights import PackedWeights
-from octavo.engines.cpu.windows import finish_row, may_finish_held
+from octavo.engines.cpu.windows import fetch_row, finish_row, may_finish_held
 from octavo.program.steps import Product
 
 _LONGEST_ROW = 256
 _UNROLL_BELOW = 7
+_FETCHED_AHEAD = 2 * ROWS
 
 
 def is_thin(k: Kernel, step: Product, weights: PackedWeights) -> bool:
@@ -48,6 +49,7 @@ def multiply_thin(
         k.repeat(weights.depth // 4, add_step, _UNROLL_BELOW)
         for row, totals in enumerate(sums):
             place = band.first + top + row, column + panel * tile.columns
+            fetch_row(k, band.step, place[0] + _FETCHED_AHEAD, place[1], columns)
             finish_row(k, band.step, *place, columns, joined([x.get() for x in totals]))
 
     whole = band.count - band.count % ROWS

@@ -111,15 +111,14 @@ def finish_row(
 
 
 def fetch_row(k: Kernel, step: Product, row: Index, column: Index, width: int) -> None:
-    """Ask for the lines of whole tensors that `finish_row` will read and write.
-
-    Unless a row starts on a line, it reaches into one more.
-    """
+    """Ask for the lines of whole tensors that `finish_row` will read and write."""
     loaded = (node.view for node in expressions(step) if node.op == "load" and node.view)
     for view in (step.store.view, *loaded):
         if view.buffer is not None and view.strides[0] != 0 and view.strides[1] == 1:
             start = k.element(view, [row, column])
-            for offset in range(0, width * ITEM_SIZES[view.dtype] + LINE, LINE):
+            item = ITEM_SIZES[view.dtype]
+            straddles = view.strides[0] * item % LINE != 0 and width * item >= LINE
+            for offset in range(0, width * item + LINE * straddles, LINE):
                 k.prefetch(start + offset)
 
 
