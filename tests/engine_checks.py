@@ -11,13 +11,12 @@ from octavo.engines.cpu.engine import CpuEngine
 from octavo.engines.cpu.isa import ISAS, available_isas
 from octavo.engines.reference.engine import ReferenceEngine
 
-# AVX-512's tiling, packing and pairing, with portable stand-ins for its two instructions.
+# AVX-512's kernels, with portable stand-ins for its two dot products.
 WIDE_TILES = replace(
     ISAS["avx512paired"],
     name="wide",
     cpu="",
     features=(),
-    sparse_density=0,
     bytes=dots.portable_bytes,
     words=dots.portable_words,
 )

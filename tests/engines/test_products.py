@@ -1,5 +1,6 @@
 """Product kernels against the reference engine, and that against exact integer arithmetic."""
 
+import itertools
 import platform
 
 import numpy as np
@@ -9,7 +10,7 @@ from engine_checks import ALL_ISAS, run_everywhere
 
 from octavo.engines.cpu.compiler import assembly
 from octavo.engines.cpu.executable import generate
-from octavo.engines.cpu.isa import ISAS, available_isas
+from octavo.engines.cpu.isa import ISAS
 from octavo.engines.cpu.kernel import Workshop
 from octavo.engines.cpu.tile_code import tile_ir
 from octavo.engines.cpu.tiles import Tile
@@ -100,15 +101,24 @@ def test_runs_whose_loudest_column_changes_from_block_to_block(seed):
     check_linear(weight, [np.concatenate(rows).astype(np.uint8)], 128)
 
 
-@pytest.mark.parametrize(("columns", "depth"), [(5, 32), (47, 63), (48, 64), (101, 200)])
-def test_seven_bit_operands_at_and_past_their_limits(columns, depth):
-    rng = np.random.default_rng(depth)
+def kernel_name(program, isa):
+    return generate(program.steps[0], Workshop(ISAS[isa], program.constants), 0).name
+
+
+@pytest.mark.parametrize(
+    ("columns", "depth", "zero_point"),
+    [(80, 160, 128), (101, 200, 0), (96, 191, 100), (81, 165, 255)],
+)
+def test_seven_bit_weights_with_rows_at_and_past_their_limits(columns, depth, zero_point):
+    rng, low = np.random.default_rng(depth), np.clip(zero_point - 64, 0, 128)
     weight = rng.choice(np.array([-64, 63, -17, 40], np.int8), (columns, depth))
-    batches = [rng.choice([64, 191, 100], (rows, depth)).astype(np.uint8) for rows in range(1, 15)]
-    for level in (63, 192):
-        batches.append(batches[13].copy())
-        batches[-1][:6, :24] = level
-    check_linear(weight, batches, 128)
+    assert kernel_name(product_program("uint8", weight), "avx512paired") == "gemm_paired"
+    batches = []
+    for rows, share in itertools.product([*range(1, 9), 50], (0, 0.003, 0.02, 0.04, 1)):
+        inside = rng.choice([low, low + 127, low + 36], (rows, depth))
+        outside = rng.choice([0, low - 1, low + 128, 255], inside.shape).clip(0, 255)
+        batches.append(np.where(rng.random(inside.shape) < share, outside, inside).astype(np.uint8))
+    check_linear(weight, batches, zero_point)
 
 
 def test_sixteen_bit_activations():
@@ -135,12 +145,14 @@ CONVOLUTIONS = {
     "strided pointwise": ((20, 1, 1, 32), {"stride": 2}),
     "3x3": ((32, 3, 3, 32), {"padding": 1}),
     "3x3 unpadded and uneven": ((41, 3, 3, 50), {}),
+    "3x3 and paired": ((80, 3, 3, 20), {"stride": 2, "padding": 1}),
     "grouped and dilated": ((21, 3, 2, 5), {"groups": 3, "dilation": 2, "padding": 2}),
     "grouped pointwise": ((40, 1, 1, 32), {"groups": 2}),
     "depthwise": ((40, 3, 3, 1), {"groups": 40, "padding": 1}),
     "depthwise 5x5": ((32, 5, 5, 1), {"groups": 32, "padding": 2, "stride": 2}),
     "depthwise 2x4": ((17, 2, 4, 1), {"groups": 17, "padding": 1, "stride": 3}),
     "depthwise dilated": ((16, 3, 3, 1), {"groups": 16, "padding": 2, "dilation": 2}),
+    "depthwise 7x7": ((53, 7, 7, 1), {"groups": 53, "padding": 3}),
     "depthwise 1x1": ((8, 1, 1, 1), {"groups": 8}),
     "depthwise 9x7": ((20, 9, 7, 1), {"groups": 20, "padding": 4}),
     "depthwise 1-D": ((19, 31, 1), {"groups": 19, "padding": 15}),
@@ -175,11 +187,7 @@ def test_sparse_inputs_of_any_density(shape, options):
     weight = rng.choice(np.array([-128, 127, 3, -50], np.int8), shape)
     weight[0], weight[1] = -128, 127
     program = product_program("uint8", weight, density=0.01, **options)
-    if "avx2" in available_isas():
-        assert (
-            generate(program.steps[0], Workshop(ISAS["avx2"], program.constants), 0).name
-            == "sparse"
-        )
+    assert kernel_name(program, "avx2") == kernel_name(program, "avx512paired") == "sparse"
     size = (2, 9, 8, shape[-1]) if options else (131, shape[-1])
     images = [rng.integers(0, 256, size, np.uint8) * (rng.random(size) < x) for x in (0, 0.1, 1)]
     # Quads that total the most that fits, one more, and so much that each is listed four times.
@@ -196,6 +204,14 @@ def test_3x3_convolution_with_the_largest_sums(scale):
     np.testing.assert_array_equal(sums, np.tile(255 * weight.sum((1, 2, 3), int), (49, 1)))
 
 
+@pytest.mark.parametrize("tap", [-108, -107, 107, 108, 127])  # From 108 a pair would wrap.
+def test_3x3_convolution_with_the_largest_transformed_operands(tap):
+    gains = np.array([0, -4, -4, 1, 1, 0])
+    patch = np.where(np.outer(gains, gains) > 0, 255, 0).astype(np.uint8)
+    x = np.ascontiguousarray(np.broadcast_to(patch[None, :, :, None], (1, 6, 6, 32)))
+    run_everywhere(product_program("uint8", np.full((32, 3, 3, 32), tap, np.int8)), [x], [255 - x])
+
+
 @pytest.mark.parametrize("zero_point", [0, 255])
 def test_stem_with_the_largest_transformed_weights(zero_point):
     rng = np.random.default_rng(0)
@@ -203,7 +219,7 @@ def test_stem_with_the_largest_transformed_weights(zero_point):
     by_cells = (np.arange(8)[:, None] // 2 + np.arange(8) // 2) % 2
     weight[0], weight[1], weight[2] = -128, 127, np.where(by_cells, 127, -128)[..., None]
     program = product_program("uint8", weight, zero_point, stride=2, padding=1)
-    assert generate(program.steps[0], Workshop(ISAS["avx2"], program.constants), 0).name == "stem"
+    assert kernel_name(program, "avx2") == "stem"
     images = rng.choice(np.array([0, 255], np.uint8), (3, 1, 40, 61, 3))
     images[0] = 255 - zero_point
     run_everywhere(program, *([x] for x in images))
@@ -230,6 +246,6 @@ def test_the_paired_tile_saves_three_multiplications_in_eight_and_stays_in_regis
     if "x86" not in platform.machine():
         pytest.skip("needs LLVM's x86 target")
     isa = ISAS["avx512paired"]
-    lines = assembly(tile_ir(Tile(isa, "paired", 3, seeded=True)), isa).splitlines()
-    assert sum("vpdpbusd" in line for line in lines) == (5 + 1) * 3 * sum(range(7))
+    lines = assembly(tile_ir(Tile(isa, "paired", 2, seeded=True)), isa).splitlines()
+    assert sum("vpdpbusd" in line for line in lines) == (5 + 1) * 2 * sum(range(7))
     assert not [line for line in lines if "zmm" in line and "rsp" in line]

@@ -109,15 +109,11 @@ def _largest(k: Kernel, node: Expr, depth: int) -> float:
 
 
 def cast(k: Kernel, node: Expr, values: Mapping[Expr, Value]) -> Value:
-    """x86 packs four registers into one with a single move across lanes. LLVM would use more."""
+    """x86 narrows several registers with a single move across lanes. LLVM would use more."""
     (source,) = node.args
     x, lanes = values[source], k.isa.lanes
-    if (x.dtype, node.dtype, x.lanes, lanes) == (
-        "int32",
-        "int16",
-        2 * CHUNK,
-        CHUNK,
-    ) and source.op == "bitcast":
+    takes_low_bits = (source.op, x.dtype, node.dtype) == ("bitcast", "int32", "int16")
+    if takes_low_bits and x.lanes == 2 * lanes == 2 * CHUNK:
         halves = [x.shuffle(range(at, at + CHUNK)).bits_as("int16") for at in (0, CHUNK)]
         return halves[0].shuffle(range(0, 4 * CHUNK, 2), halves[1])
     packs = "avx2" in k.isa.features and x.lanes >= 2 * CHUNK

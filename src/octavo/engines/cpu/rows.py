@@ -235,13 +235,12 @@ class _Writer:
 
         # Double chunks overlap more chains of operations, and fill a register once narrowed.
         narrows = any(ITEM_SIZES[value.dtype] == 1 for _, (value, _) in stores)
-        is_wide = not carried and len(work) <= _LONGEST_WIDE * (
-            1 + (narrows or k.isa.lanes == CHUNK)
-        )
+        is_roomy = k.isa.lanes == CHUNK
+        is_wide = not carried and len(work) <= _LONGEST_WIDE * (1 + (narrows or is_roomy))
         widths = [2 * CHUNK, CHUNK] if is_wide else [CHUNK]
         if any(strip.start.lanes > 1 for strip in self.row.sources.values()):
             widths = [4 * CHUNK, 2 * CHUNK, CHUNK]  # Registers cannot be looped over.
-        elif is_wide and narrows and k.isa.lanes == CHUNK and not group:
+        elif is_wide and narrows and is_roomy and not group:
             widths.insert(0, 4 * CHUNK)
         for_chunks(k, self.row.length, body, widths, self.row.multiple)
         for number, (value, target) in stores:
