@@ -6,6 +6,7 @@ from small_models import Model, batches
 from torch import nn
 
 import octavo
+from octavo.program.steps import expressions
 
 
 def residual_layers(width):
@@ -35,6 +36,21 @@ def test_a_layer_that_matters_little_runs_in_int7_and_costs_under_3_db(large):
     assert fast.report.int8_fraction == 1
     (step,) = (x for x in fast.program.steps if x.kind == "product" and x.name == "faint")
     assert abs(fast.program.constants[step.weight]).max() <= 63
+
+
+def test_a_convolution_in_int7_has_narrow_weights_and_keeps_its_input():
+    def forward(m, x):
+        return m.main(m.faint(x).relu() * 0.02 + m.other(x))
+
+    torch.manual_seed(0)
+    layers = {name: nn.Conv2d(640, 640, 1) for name in ("faint", "other", "main")}
+    fast = octavo.quantize(Model(forward, **layers), batches(2, 640, 6, 6, count=6), min_sqnr_db=20)
+    assert set(precisions(fast).values()) == {"int7"} and fast.report.sqnr_db > 28
+    for step in (x for x in fast.program.steps if x.kind == "product"):
+        assert abs(fast.program.constants[step.weight]).max() <= 63
+    assert any(
+        x.op == "min" and x.args[0].number == 255 for x in expressions(fast.program.steps[0])
+    )
 
 
 def test_a_low_floor_spends_more(large):

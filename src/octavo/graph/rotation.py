@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
 from octavo.graph import nodes
 from octavo.graph.nodes import aten
@@ -29,12 +30,13 @@ def unrotated(x: Tensor) -> Tensor:
 def insert_rotation(module: GraphModule, x: Node, before: Node) -> Node:
     signs = torch.tensor(_SIGNS, dtype=torch.float32)
     matrix, result = nodes.add_constant(module, f"{x.name}_hadamard", signs, before), x
-    operands = (-1, [x.meta["shape"][-1] // BLOCK, BLOCK]), (matrix,), (-2,)
+    blocks = [x.meta["shape"][-1] // BLOCK, BLOCK]
+    operands: list[tuple[Argument, ...]] = [(-1, blocks), (matrix,), (-2,)]
     for op, rest in zip(_CHAIN, operands, strict=True):
         with module.graph.inserting_before(before):
             result = nodes.tag(module.graph.call_function(op, (result, *rest)), x, torch.float32)
         for key in result.meta.keys() & {"shape", "dims"} if op is not _CHAIN[-1] else ():
-            result.meta[key] = (*result.meta[key][:-1], *operands[0][1])
+            result.meta[key] = (*result.meta[key][:-1], *blocks)
     return result
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from octavo.errors import OctavoError
 from octavo.program import structure
+from octavo.program.cached import cached_property
 from octavo.program.structure import Group, Slot, Structure
 
 _NOT_TENSORS = frozenset(structure.JSON_TYPES)

@@ -5,9 +5,9 @@ elsewhere an engine may compute as usual, or else store zeros (a Loop) or nothin
 """
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import ClassVar, Literal, TypeAlias
 
+from octavo.program.cached import cached_property
 from octavo.program.dims import Shape
 from octavo.program.expr import Expr, nodes
 from octavo.program.views import View
