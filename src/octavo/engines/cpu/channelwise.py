@@ -104,7 +104,8 @@ def slide(
         row, sizes = k.value(0), k.sizes((step.input.shape[0], *step.window.output))
         for place, size in zip([*outer, last * together], sizes, strict=True):
             row = row * size + place
-        neighbours, is_held = sizes[-1] - last * together, may_finish_held(k, step)
+        neighbours = sizes[-1] - last * together
+        is_held = k.isa.lanes == CHUNK and may_finish_held(step)  # Narrower registers gain nothing.
         for_chunks(k, channels, reduce, widths)
         if not is_held:
             with k.loop(0, k.minimum(together, neighbours)) as neighbour:

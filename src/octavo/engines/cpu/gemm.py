@@ -80,7 +80,7 @@ class _Gemm:
         width = slab_columns(k, weights.columns, self.slab, column)
         panel = self.group * (len(weights.panels) // self.step.groups) + column // tile.columns
         start = k.data((*self.key, "panels"), lambda: weights.panels) + panel * self.panel_bytes
-        if is_thin(k, self.step, weights):
+        if is_thin(self.step, weights):
             first = self.group * weights.columns + column
             multiply_thin(band, weights, Matrix(start, self.panel_bytes), first, width)
             return

@@ -7,8 +7,8 @@ spares storing them, and the pipes that cannot multiply finish one tile while th
 from octavo.engines.cpu import dots
 from octavo.engines.cpu.bands import Band
 from octavo.engines.cpu.builder import Index, Value
-from octavo.engines.cpu.kernel import Kernel, Phase
-from octavo.engines.cpu.strips import Matrix, joined
+from octavo.engines.cpu.kernel import Phase
+from octavo.engines.cpu.strips import CHUNK, Matrix, joined
 from octavo.engines.cpu.tile_code import ROWS
 from octavo.engines.cpu.weights import PackedWeights
 from octavo.engines.cpu.windows import fetch_row, finish_row, may_finish_held
@@ -19,9 +19,10 @@ _UNROLL_BELOW = 7
 _FETCHED_AHEAD = 2 * ROWS
 
 
-def is_thin(k: Kernel, step: Product, weights: PackedWeights) -> bool:
+def is_thin(step: Product, weights: PackedWeights) -> bool:
     is_plain = weights.tile.kind in ("bytes", "words") and not (weights.shortcut or step.live)
-    return is_plain and weights.depth <= _LONGEST_ROW and may_finish_held(k, step)
+    is_measured = weights.tile.isa.is_avx2 or weights.tile.isa.lanes == CHUNK
+    return is_plain and is_measured and weights.depth <= _LONGEST_ROW and may_finish_held(step)
 
 
 def multiply_thin(

@@ -9,7 +9,7 @@ import numpy as np
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import LINE, Kernel
 from octavo.engines.cpu.rows import Row, emit_row, strips
-from octavo.engines.cpu.strips import CHUNK, Strip, view_strip
+from octavo.engines.cpu.strips import Strip, view_strip
 from octavo.program.dims import Dim, fixed
 from octavo.program.steps import Pool, Product, expressions
 from octavo.program.views import ITEM_SIZES
@@ -122,9 +122,9 @@ def fetch_row(k: Kernel, step: Product, row: Index, column: Index, width: int) -
                 k.prefetch(start + offset)
 
 
-def may_finish_held(k: Kernel, step: Product | Pool) -> bool:
-    """Whether there are registers to spare, and the epilogue is short enough to be repeated."""
-    return k.isa.lanes == CHUNK and len(expressions(step)) <= _LONGEST_REPEATED
+def may_finish_held(step: Product | Pool) -> bool:
+    """Whether the epilogue is short enough to be repeated for each vector of sums."""
+    return len(expressions(step)) <= _LONGEST_REPEATED
 
 
 def slab_columns(k: Kernel, columns: int, slab: int, first: Value) -> Index:
