@@ -14,6 +14,7 @@ from octavo.program.dims import Dim, ceil_divide, fixed, product
 from octavo.program.steps import Pool, Product, Window, total_dtype
 
 UNROLL_BELOW = 26
+_FETCHED_AHEAD, _MOST_FETCHED_TAPS = 4096, 64
 
 Tap: TypeAlias = Callable[[Index], Value]
 Combine: TypeAlias = Callable[[Tap, Chunk], Iterable[Value]]
@@ -55,6 +56,15 @@ def widened(window: Window, together: int) -> Window:
     )
 
 
+def _new_taps(window: Window) -> list[int]:
+    """Those that no earlier place has read."""
+    sizes = (*window.kernel, *window.stride)
+    if not all(isinstance(x, int) for x in sizes) or fixed(product(window.kernel)) > _MOST_FETCHED_TAPS:
+        return []
+    taps = np.arange(fixed(product(window.kernel))).reshape([*map(fixed, window.kernel)])
+    return taps[tuple(slice(-fixed(x), None) for x in window.stride)].ravel().tolist()
+
+
 def slide(
     k: Kernel,
     step: Product | Pool,
@@ -85,6 +95,9 @@ def slide(
 
         def reduce(chunk: Chunk) -> None:
             start = chunk.address(Strip(corner.as_address(), dtype))
+
+            for number in _new_taps(window):
+                k.prefetch(start + k.load(table + 8 * number, "int64") + _FETCHED_AHEAD)
 
             def tap(number: Index) -> Value:
                 return chunk.load_at(start + k.load(table + 8 * number, "int64"), dtype)
