@@ -8,7 +8,7 @@ from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import LINE, Kernel, round_up
 from octavo.engines.cpu.strips import Chunk, Matrix, Strip, for_chunks
 from octavo.engines.cpu.tile_code import ROWS
-from octavo.engines.cpu.windows import filler, output_rows, positions
+from octavo.engines.cpu.windows import Position, filler, output_rows, positions
 from octavo.program.dims import fixed, product
 from octavo.program.steps import Product
 from octavo.program.views import ITEM_SIZES, View
@@ -64,28 +64,47 @@ class Band:
             return
         k, step, window = self.k, self.step, self.step.window
         blank = filler(k, step.input.dtype, step.zero_point, self.channels)
-        with positions(k, step, self.first, self.count) as (index, position):
+        sizes, done = k.sizes((step.input.shape[0], *window.output)), k.variable(0)
+
+        def copy_taps(index: Value, position: Position) -> None:
             row = self._start_row(index)
 
             def copy_tap(number: Index, address: Value, inside: Value) -> None:
                 source = k.select(inside, address + self.skip, blank)
                 self._copy(row + number * self.pixel, source, self.channels)
 
-            if not self._lines_are_dense():
-                position.for_taps(copy_tap)
-                return
-            taps = fixed(window.kernel[-1])
+            position.for_taps(copy_tap)
+
+        if not self._lines_are_dense():
+            with positions(k, step, self.first, self.count) as (index, position):
+                copy_taps(index, position)
+            return
+        with k.repeat_while(lambda: done.get() < self.count):
+            index = done.get()
+            position = Position(k, step, k.unravel(self.first + index, sizes))
+            inside = position.is_inside()
+            run = k.select(inside, k.minimum(position.inner_run(), self.count - index), 1)
+            with k.when(inside):
+                self._copy_lines(index, run, position)
+            with k.when(~inside):
+                copy_taps(index, position)
+            done.set(index + run)
+
+    def _copy_lines(self, first: Value, count: Value, position: Position) -> None:
+        """For `count` neighbours that lie inside the input."""
+        k, window, view = self.k, self.step.window, self.step.input
+        taps = fixed(window.kernel[-1])
+        slide = k.size(view.strides[-2] * window.stride[-1] * ITEM_SIZES[view.dtype])
+        with k.loop(0, count) as index:
+            row = self._start_row(first + index)
 
             def copy_line(number: Index, address: Value, _: Value) -> None:
-                self._copy(
-                    row + number * (taps * self.pixel), address + self.skip, taps * self.channels
-                )
+                source = address + (self.skip + index * slide)
+                self._copy(row + number * (taps * self.pixel), source, taps * self.channels)
 
-            inside, short = position.is_inside(), taps * self.pixel <= LINE
-            with k.when(inside):
-                position.for_taps(copy_line, len(window.kernel) - 1, 12 if short else 2)
-            with k.when(~inside):
-                position.for_taps(copy_tap)
+            position.for_taps(
+                copy_line, len(window.kernel) - 1, 12 if taps * self.pixel <= LINE else 2
+            )
 
     def _start_row(self, index: Value) -> Value:
         """The row's address. What the taps leave of its last step is filled with the zero point."""

@@ -59,7 +59,10 @@ def widened(window: Window, together: int) -> Window:
 def _new_taps(window: Window) -> list[int]:
     """Those that no earlier place has read."""
     sizes = (*window.kernel, *window.stride)
-    if not all(isinstance(x, int) for x in sizes) or fixed(product(window.kernel)) > _MOST_FETCHED_TAPS:
+    if (
+        not all(isinstance(x, int) for x in sizes)
+        or fixed(product(window.kernel)) > _MOST_FETCHED_TAPS
+    ):
         return []
     taps = np.arange(fixed(product(window.kernel))).reshape([*map(fixed, window.kernel)])
     return taps[tuple(slice(-fixed(x), None) for x in window.stride)].ravel().tolist()

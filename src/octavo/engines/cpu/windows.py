@@ -39,6 +39,14 @@ class Position:
             inside = inside & corner.is_index_below(size) & (corner + reach < size)
         return inside
 
+    def inner_run(self) -> Value:
+        """How many windows along the last axis, from this one, are inside. This one must be."""
+        k, window = self.k, self.window
+        reach = (window.kernel[-1] - 1) * window.dilation[-1]
+        room = k.size(self.view.shape[-2] - 1 - reach) - self.corner[-1]
+        outputs_left = k.size(window.output[-1]) - self.point[-1]
+        return k.minimum(room // k.size(window.stride[-1]) + 1, outputs_left)
+
     def for_taps(
         self,
         body: Callable[[Index, Value, Value], None],
