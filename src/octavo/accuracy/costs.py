@@ -25,9 +25,7 @@ _DENSE = dict(zip(LADDER, (0.7, 1.0, 1.9, 2.0, 3.9, 4.0), strict=True))
 _SHALLOW = _DENSE | {INT7: 1.5, BOUNDED: 1.5}
 _SPARSE = _DENSE | {INT7: 1.0}
 _WINOGRAD = _DENSE | {BOUNDED: 0.6, INT8: 0.6}
-_WIDE_WINOGRAD = _WINOGRAD | {
-    INT7: 0.3
-}  # With VNNI it runs directly, and int7 saves what it does there.
+_WIDE_WINOGRAD = _WINOGRAD | {INT7: 0.3}  # With VNNI it runs directly, so int7 saves the usual 0.3.
 _DEPTHWISE = dict(zip(LADDER, (4.0, 4.0, 4.0, 4.5, 5.9, 6.0), strict=True))
 _PER_OUTPUT = 24.0
 _PER_INPUT = dict(zip(LADDER, (0.0, 0.0, 0.0, 8.0, 16.0, 16.0), strict=True))

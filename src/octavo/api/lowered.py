@@ -22,7 +22,7 @@ from octavo.program.program import Program
 from octavo.program.steps import Attention
 from octavo.report.decisions import Report
 
-_INTEGER_SCORES = "only its scores are products of int16, as its result is rounded to 8 bits next."
+_INTEGER_SCORES = "only its {} are products of int16, as its result is quantized next."
 
 
 class ProgramRunner(nn.Module):
@@ -102,9 +102,13 @@ def _with_integer_scores(report: Report, runner: nn.Module) -> Report:
     """Lowering decides that, so the graph does not show it."""
     programs = (x.engine.program for x in runner.modules() if isinstance(x, ProgramRunner))
     steps = (step for program in programs for step in program.steps)
-    names = {step.name for step in steps if isinstance(step, Attention) and step.integer}
+    reasons = {
+        step.name: _INTEGER_SCORES.format("scores and sums" if step.integer_values else "scores")
+        for step in steps
+        if isinstance(step, Attention) and step.integer
+    }
     layers = (
-        replace(x, reason=_INTEGER_SCORES) if x.name in names and "dot_product" in x.op else x
+        replace(x, reason=reasons[x.name]) if x.name in reasons and "dot_product" in x.op else x
         for x in report.layers
     )
     return replace(report, layers=tuple(layers))

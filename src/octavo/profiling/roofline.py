@@ -27,7 +27,13 @@ def this_machine(threads: int) -> Machine:
 
 
 def method_of(kernel: str, work: Work) -> Method:
-    if kernel.startswith("winograd"):
+    if kernel == "winograd_paired":
+        saving = (
+            "The paired winograd kernel does 5/32 of a 3x3 convolution's multiplications, in "
+            "int16. Its GOPS count them all, and its limit is 6.4 times the int16 peak."
+        )
+        return Method("int16", 32 / 5, saving)
+    if kernel == "winograd":
         saving = (
             "The winograd kernel does 1/4 of a 3x3 convolution's multiplications, in int16. Its "
             "GOPS count them all, so they can pass the int8 peak; its limit is 4 times the int16 "
@@ -49,10 +55,12 @@ def method_of(kernel: str, work: Work) -> Method:
     if kernel == "gemm_paired":
         saving = "The paired kernel does 5/8 of the multiplications, so it can pass the int8 peak."
         return Method("int8", 8 / 5, saving)
+    if kernel == "attention_int16":
+        return Method("int16")
     if work.precision in ("float", "weight-int8"):
         return Method("float")
     # Byte instructions add four neighbouring channels, which a depthwise layer keeps apart.
-    return Method("int16" if kernel.startswith("depthwise") else work.precision)
+    return Method("int16" if kernel == "depthwise" else work.precision)
 
 
 def bandwidth(machine: Machine, working_set: float) -> float:

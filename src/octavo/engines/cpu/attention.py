@@ -159,7 +159,8 @@ class _IntegerValues:
 
 
 def attention_kernel(step: Attention, shop: Workshop, index: int) -> Kernel:
-    k = Kernel("attention_int16" if step.integer else "attention", shop, index)
+    name = "attention" + "_int16_scores" * step.integer
+    k = Kernel("attention_int16" if step.integer_values else name, shop, index)
     scores = _IntegerScores(k, step) if step.integer else _FloatScores(k, step)
     values = (_IntegerValues if step.integer_values else _FloatValues)(k, step, scores)
     seen, last, (length, width) = padding_mask(step), len(step.key.shape) - 1, step.value.shape[-2:]

@@ -9,7 +9,7 @@ import numpy as np
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel, Phase, Split, Workshop, round_up, split_evenly
 from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks
-from octavo.engines.cpu.windows import filler, finish_row, may_finish_held, positions
+from octavo.engines.cpu.windows import fetch_row, filler, finish_row, may_finish_held, positions
 from octavo.program.dims import Dim, ceil_divide, fixed, product
 from octavo.program.steps import Pool, Product, Window, total_dtype
 
@@ -122,6 +122,8 @@ def slide(
             row = row * size + place
         neighbours = sizes[-1] - last * together
         is_held = k.isa.lanes == CHUNK and may_finish_held(step)  # Narrower registers gain nothing.
+        fetched = min(together * channels, _FETCHED_AHEAD // 4)
+        fetch_row(k, step, row + _FETCHED_AHEAD // channels, 0, fetched)
         for_chunks(k, channels, reduce, widths)
         if not is_held:
             with k.loop(0, k.minimum(together, neighbours)) as neighbour:

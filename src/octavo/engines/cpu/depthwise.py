@@ -35,7 +35,7 @@ def depthwise_kernel(step: Product, shop: Workshop, index: int) -> Kernel:
         widths = [max(8, k.isa.lanes)]  # Each tap's weights then take one register.
         return slide(k, step, 0, _weigh_floats(k, step, weight, taps), taps.together, widths)
     if step.input.dtype == "uint8" and k.isa.permutes_bytes and taps.unroll_below:
-        combine = _weigh_bytes(k, step, weight, taps)
+        k.name, combine = "depthwise_bytes", _weigh_bytes(k, step, weight, taps)
         return slide(k, step, step.zero_point, combine, taps.together, (2 * CHUNK, CHUNK))
     return slide(k, step, step.zero_point, _weigh_integers(k, step, weight, taps), taps.together)
 

@@ -19,9 +19,8 @@ class Isa:
     `cpu` is LLVM's name for the target, or "" for the host. `short_sums` marks AVX2, whose byte
     kernels are exact only within the bounds of `short_sums.py`. `paired` marks CPUs that have
     pipes to spare for `paired.py`, and `permutes_bytes` those that can permute and compress bytes
-    across a register. `bytes` takes each activation as `byte_offset` lower than it
-    is. Winograd pays for up to `winograd_weights` pairs of channels, and `sparse.py` up to
-    `sparse_density`.
+    across a register. `bytes` takes each activation as `byte_offset` lower than it is. Winograd
+    pays for up to `winograd_weights` pairs of channels, and `sparse.py` up to `sparse_density`.
     """
 
     name: str

@@ -118,7 +118,7 @@ def finish_row(
     emit_row(k, [value], 1, Row(width, sources, [view_strip(k, view, [row, column], 1)], multiple))
 
 
-def fetch_row(k: Kernel, step: Product, row: Index, column: Index, width: int) -> None:
+def fetch_row(k: Kernel, step: Product | Pool, row: Index, column: Index, width: int) -> None:
     """Ask for the lines of whole tensors that `finish_row` will read and write."""
     loaded = (node.view for node in expressions(step) if node.op == "load" and node.view)
     for view in (step.store.view, *loaded):

@@ -52,12 +52,13 @@ def winograd_kernel(step: Product, shop: Workshop, index: int) -> Kernel:
 
 class _Winograd:
     def __init__(self, step: Product, shop: Workshop, index: int) -> None:
-        self.k = k = Kernel("winograd", shop, index)
         self.step, self.weight = step, shop.constants[step.weight]
+        is_paired = shop.isa.paired and patches.may_pair(self.weight)
+        self.k = k = Kernel("winograd_paired" if is_paired else "winograd", shop, index)
         self.columns, self.channels = len(self.weight), self.weight.shape[-1]
         self.slab = round_up(2 * CHUNK, Tile.covering(k.isa, "words", self.columns).columns)
         self.tile = Tile.covering(k.isa, "words", self.columns, pitch=4 * self.slab)
-        if k.isa.paired and patches.may_pair(self.weight):
+        if is_paired:
             self.tile = replace(self.tile, kind="paired_words", seeded=True)
         self.depth = 2 * round_up(self.channels, CHUNK)
         most = min(max(_BAND_BYTES // (36 * self.depth), 3 * ROWS), 5 * ROWS)
