@@ -72,7 +72,8 @@ def test_convolutions_and_winograds_own_limit():
     assert sizes == [("stem", 384, 32, 27), ("body", 384, 64, 288), ("deep", 384, 64, 9)]
     assert all(layer.float_seconds > 0 for layer in profile.layers if layer.m)
     (step,) = (step for step in profile.steps if step.kernel.startswith("winograd"))
-    assert step.compute_seconds == pytest.approx(step.operations / 4 / PEAKS["int16"] / 1e9)
+    saving = {"winograd": 4, "winograd_paired": 6.4}[step.kernel]
+    assert step.compute_seconds == pytest.approx(step.operations / saving / PEAKS["int16"] / 1e9)
     assert step.weight_bytes >= 8 * 64 * 288
     assert "can pass the int8 peak" in str(profile)
     assert "can pass the int8 peak" in profile.to_html()

@@ -14,7 +14,8 @@ from octavo.engines.cpu.weights import PackedWeights
 from octavo.engines.cpu.windows import fetch_row, finish_row, may_finish_held
 from octavo.program.steps import Product
 
-_LONGEST_ROW = 256
+# In bytes. A Linear's float epilogue gains less, and is worth seeing apart in a profile.
+_LONGEST_WINDOW, _LONGEST_ROW = 256, 60
 _UNROLL_BELOW = 7
 _FETCHED_AHEAD = 2 * ROWS
 
@@ -22,7 +23,8 @@ _FETCHED_AHEAD = 2 * ROWS
 def is_thin(step: Product, weights: PackedWeights) -> bool:
     is_plain = weights.tile.kind in ("bytes", "words") and not (weights.shortcut or step.live)
     is_measured = weights.tile.isa.is_avx2 or weights.tile.isa.lanes == CHUNK
-    return is_plain and is_measured and weights.depth <= _LONGEST_ROW and may_finish_held(step)
+    is_short = weights.depth <= (_LONGEST_WINDOW if step.window.kernel else _LONGEST_ROW)
+    return is_plain and is_measured and is_short and may_finish_held(step)
 
 
 def multiply_thin(

@@ -18,7 +18,8 @@ _KINDS: dict[tuple[str, str], Kind] = {
     ("float32", "float32"): "floats",
 }
 _FEWEST_COLUMNS = 24  # Fewer do not repay examining the rows.
-_FEWEST_PAIRED_COLUMNS, _SHORTEST_PAIRED_ROW = 80, 160  # Smaller layers do better in `thin.py`.
+_FEWEST_PAIRED_COLUMNS, _SHORTEST_PAIRED_ROW = 80, 2 * BLOCK
+_SHORTEST_PAIRED_WINDOW = 5 * BLOCK  # Shorter ones do better in `thin.py`.
 _UNBOUNDED = (
     "Its weights break the pair bound of AVX2's byte kernels, so it runs in int16. "
     'Leave its scales to back end "cpu".'
@@ -40,9 +41,8 @@ class PackedWeights:
         words: Kind = "words" if step.window.kernel else "words_by_bytes"
         kind = words if kind == "words" else kind
         zero_point = step.zero_point - (isa.byte_offset if kind == "bytes" else 0)
-        is_large = (
-            self.columns >= _FEWEST_PAIRED_COLUMNS and matrix.shape[-1] >= _SHORTEST_PAIRED_ROW
-        )
+        shortest = _SHORTEST_PAIRED_WINDOW if step.window.kernel else _SHORTEST_PAIRED_ROW
+        is_large = self.columns >= _FEWEST_PAIRED_COLUMNS and matrix.shape[-1] >= shortest
         is_paired = kind == "bytes" and isa.paired and is_large and suits_pairing(weight)
         self.tile = Tile.covering(isa, kind, self.columns, pitch)
         self.tile = replace(self.tile, seeded=zero_point != 0 or is_paired)
