@@ -1,4 +1,4 @@
-"""Win back, by training, the accuracy that a digit classifier loses at three bits.
+"""Win back, by training, the accuracy that a digit classifier loses at two or three bits.
 
 The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" (E. Alpaydin and
 C. Kaynak, UCI Machine Learning Repository).
@@ -45,15 +45,15 @@ model = nn.Sequential(
 )
 train(model, epochs=8, rate=1e-2)
 
-three_bits = octavo.QConfig(
-    activation=octavo.MinMaxObserver(quant_max=7),
+few_bits = octavo.QConfig(
+    activation=octavo.MinMaxObserver(quant_max=3),
     weight=octavo.MinMaxObserver(
         dtype=octavo.qint8, symmetric=True, axis=0, quant_min=-3, quant_max=3
     ),
 )
-untrained = octavo.quantize(model, training, qconfig=three_bits)
+untrained = octavo.quantize(model, training, qconfig=few_bits)
 
-trainable = octavo.prepare_qat(model, training[0], three_bits)
+trainable = octavo.prepare_qat(model, training[0], few_bits)
 train(trainable, epochs=8, rate=3e-3)
 fast = octavo.convert(trainable)
 
