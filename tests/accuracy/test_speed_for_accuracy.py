@@ -70,3 +70,10 @@ def test_the_share_of_inputs_that_a_relu_leaves_is_stored():
     actual = float((model[:2](data[0]) > 0).float().mean())
     steps = [x for x in octavo.quantize(model, data).program.steps if x.kind == "product"]
     assert [step.density for step in steps] == [1, pytest.approx(actual, abs=0.04)]
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_int7_is_foreseen_for_a_transposed_convolution(groups):
+    torch.manual_seed(0)
+    model = nn.ConvTranspose2d(32, 12, 2, stride=2, groups=groups)
+    assert octavo.quantize(model, batches(2, 32, 5, 5)).report.sqnr_db > 30

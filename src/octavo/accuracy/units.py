@@ -184,10 +184,11 @@ def _growth(product: Product, quant_max: int | None) -> float:
     """By what a weight's noise would be multiplied if its largest integers were `quant_max`."""
     layer = product.layer
     params = layer.quantized_weight().params
-    scales = layer.weight.flatten(1).abs().amax(1) / (quant_max or params.quant_max)
+    peaks = layer.weight.transpose(0, layer.channel_axis).flatten(1).abs().amax(1)
+    scales = peaks / (quant_max or params.quant_max)
     present = torch.from_numpy(params.scale)
     before, after = (
-        float((product.sensitivity.flatten() * each.square()).sum())
+        float((product.sensitivity * product.per_output(each)[..., 0].square()).sum())
         for each in (present, torch.maximum(scales, present) if quant_max else scales)
     )
     return after / before if before else 1.0
