@@ -14,6 +14,7 @@ from engine_checks import run_everywhere
 from octavo.program.builder import ProgramBuilder
 from octavo.program.dims import symbol
 from octavo.program.expr import apply, gather, load, total
+from octavo.program.functions import clamp
 from octavo.program.interface import Input
 from octavo.program.steps import (
     Attention,
@@ -168,3 +169,15 @@ def test_scatter(accumulate):
     places = [np.int64([0, m - 1, m, -1, 2**62, -(2**63), m - 1]) for m in ROWS]
     calls = [[extreme("int32", x[2]), x, extreme("int32", 7)] for x in places]
     run_everywhere(builder.finish([output]), *calls)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_a_last_slab_that_ends_in_one_column_writes_no_more(dtype):
+    rng = np.random.default_rng(0)
+    builder = ProgramBuilder([Input("x", "uint8", (M, 400))])
+    weight = builder.constant(rng.integers(-60, 60, (81, 400), np.int8)).buffer
+    result = builder.temporary(dtype, (M, 81))
+    value = apply("nearest", total("int32").to("float32") * 1e-3)
+    store = Store(result, clamp(value, 0, 255).to(dtype))
+    builder.steps.append(Product("", builder.inputs[0], weight, store))
+    run_everywhere(builder.finish([result]), [rng.integers(0, 256, (7, 400), np.uint8)])

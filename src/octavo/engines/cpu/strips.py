@@ -50,12 +50,13 @@ class Chunk:
     """Sixteen elements from `first`, or in a tail the first `count` of them, which `mask` marks."""
 
     def __init__(self, k: Kernel, first: Index, lanes: int, count: "Index | None" = None) -> None:
-        self.k, self.first, self.lanes = k, first, lanes
-        self.mask = (
-            None if count is None else k.vector(range(lanes), "int32") < k.value(count).to("int32")
-        )
+        self.k, self.first, self.lanes, self._count = k, first, lanes, count
+        self.mask = None if count is None else self._lanes_below(count)
         # A tail of known length is a shorter vector: masked moves are slow, above all on AMD.
         self.short = count if isinstance(count, int) else None
+
+    def _lanes_below(self, count: Index) -> Value:
+        return self.k.vector(range(self.lanes), "int32") < self.k.value(count).to("int32")
 
     def address(self, strip: Strip) -> Value:
         """One address if the elements are adjacent, or else one a lane."""
@@ -85,10 +86,16 @@ class Chunk:
 
     def store(self, strip: Strip, value: Value) -> None:
         address, value = self.address(strip), value.spread(self.lanes)
-        if strip.roomy or self.short is None or address.lanes > 1:
+        if strip.roomy or self._count is None or address.lanes > 1:
             self.k.store(address, value, None if strip.roomy else self.mask)
-        else:
+        elif self.short is not None:
             self.k.store(address, value.shuffle(range(self.short)))
+        elif ITEM_SIZES[strip.dtype] < 4:
+            # Where LLVM can tell that one lane is left, AVX-512 stores it without narrowing it.
+            hidden = f'call i64 asm "", "=r,0"({self._count}) nounwind memory(none)'
+            self.k.store(address, value, self._lanes_below(self.k.emit(hidden, "int64")))
+        else:
+            self.k.store(address, value, self.mask)
 
 
 def joined(parts: Sequence[Value]) -> Value:
