@@ -6,7 +6,7 @@ import platform
 import numpy as np
 import pytest
 import torch
-from engine_checks import ALL_ISAS, run_everywhere
+from engine_checks import ALL_ISAS, WIDE_TILES, run_everywhere
 
 from octavo.engines.cpu.compiler import assembly
 from octavo.engines.cpu.executable import generate
@@ -193,6 +193,12 @@ def test_sparse_inputs_of_any_density(shape, options):
     # Quads that total the most that fits, one more, and so much that each is listed four times.
     images += [np.resize(np.array(x, np.uint8), size) for x in (64, [64, 64, 64, 65], 255)]
     run_everywhere(program, *([x] for x in images), isas=[x for x in ALL_ISAS if x.sparse_density])
+
+
+def test_sparse_inputs_with_the_stand_ins_for_avx512():
+    rng = np.random.default_rng(0)
+    program = product_program("uint8", rng.integers(-128, 128, (128, 128), np.int8), density=0.01)
+    run_everywhere(program, [rng.integers(0, 3, (9, 128), np.uint8)], isas=[WIDE_TILES])
 
 
 @pytest.mark.parametrize("scale", [1, 2, 3])  # The largest sums lie either side of 2^25.

@@ -229,4 +229,4 @@ class _Sparse:
                         total.set(total.get() + part)
                 else:
                     for w, total in zip(_interleaved(*both, "int16"), totals, strict=False):
-                        total.set(k.isa.bytes(total.get(), quad, w))
+                        total.set(k.isa.bytes(total.get(), quad, w.bits_as("int32")))
