@@ -54,6 +54,21 @@ def test_the_largest_sums_of_integer_values_fit(length):
     np.testing.assert_allclose(result, v, rtol=2e-3)
 
 
+@pytest.mark.parametrize("gap", [0, 9, 11.2, 14, 17])
+def test_a_long_tail_of_faint_keys_keeps_its_weight(gap):
+    builder = ProgramBuilder(
+        [Input(x, "float32", (1, n, 16)) for x, n in zip("qkv", (1, 8192, 8192), strict=True)]
+    )
+    output = builder.temporary("float32", (1, 1, 16))
+    builder.steps.append(Attention("", *builder.inputs, None, 0.25, output, None, True, True))
+    q, k = np.ones((1, 1, 16), np.float32), np.zeros((1, 8192, 16), np.float32)
+    v = np.random.default_rng(0).normal(2, 1, k.shape).astype(np.float32)
+    k[0, 0] = gap / 4
+    ((result,),) = run_everywhere(builder.finish([output]), [q, k, v])
+    exact = F.scaled_dot_product_attention(*(torch.tensor(x).double() for x in (q, k, v))).numpy()
+    assert np.square(result - exact).sum() < 10**-5.5 * np.square(exact).sum()
+
+
 @pytest.mark.parametrize(("operand", "integer_values"), [(1, False), (1, True), (2, True)])
 def test_padding_changes_no_bit_and_a_nan_is_not_lost(operand, integer_values):
     rng = np.random.default_rng(0)

@@ -95,14 +95,11 @@ class LayerUnit:
         return bool(movable) and all(layer.can_run_as(own.precision) for layer, own in movable)
 
     def _can_narrow(self) -> bool:
-        """A weight that is stored once for several calls must keep one set of integers.
-
-        A transposed convolution's outputs share scales, so its noise cannot be foreseen.
-        """
+        """A weight that is stored once for several calls must keep one set of integers."""
         return bool(self.products) and all(
             x.layer.precision == "int8"
             and x.layer.can_run_as("int7", bounded=True)
-            and not (x.layer.fixed or x.shared is not None or x.layer.channel_axis)
+            and not (x.layer.fixed or x.shared is not None)
             for x in self.products
         )
 

@@ -24,7 +24,8 @@ def precision_of(dtypes: DTypeConfig, weighted: bool) -> str:
     if weighted and not dtypes.weight:
         return "float"
     narrow = (dtypes.weight, dtypes.input) if dtypes.is_dynamic else (dtypes.weight,)
-    if dtypes.accumulator and all(map(_has_seven_bits, narrow)):
+    reads_bytes = dtypes.input is not None and dtypes.input.dtype.bits == 8
+    if dtypes.accumulator and reads_bytes and all(map(_has_seven_bits, narrow)):
         return "int7"
     if dtypes.input:
         return f"int{dtypes.input.dtype.bits}"

@@ -30,7 +30,8 @@ def method_of(kernel: str, work: Work) -> Method:
     if kernel == "winograd_paired":
         saving = (
             "The paired winograd kernel does 5/32 of a 3x3 convolution's multiplications, in "
-            "int16. Its GOPS count them all, and its limit is 6.4 times the int16 peak."
+            "int16. Its GOPS count them all, so they can pass the int8 peak; its limit is 6.4 "
+            "times the int16 peak."
         )
         return Method("int16", 32 / 5, saving)
     if kernel == "winograd":

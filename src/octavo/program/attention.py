@@ -24,7 +24,7 @@ from octavo.program.quantization import row_magnitude, scale_for
 _EXP2 = (1.0, 0.6931242, 0.24024099, 0.055906482, 0.009582873)
 _SHORT_EXP2 = (1.0, 0.6932829, 0.24221098, 0.05500893)
 _LOWEST_POWER = -80  # Smaller weights become 0, as their products could be slow denormals.
-# A weight plus a value fits int16. Rounding at most doubles the weights' total, so sums fit int32.
+# A weight plus a value fits int16. Rounding adds at most 1 a key to the total, so sums fit int32.
 LARGEST_VALUE, _LARGEST_WEIGHT, _LARGEST_TOTAL = 4095, 28000, 260_000
 _SMALLEST_STEP = 2.0**-126
 
@@ -52,12 +52,20 @@ def as_words(row: Expr, largest: int) -> tuple[Expr, Expr]:
     return clamp(apply("nearest", row * (1.0 / scale)), -32768, 32767).to("int16"), scale
 
 
-def weights_as_words(weights: Expr, factor: Expr, value_scale: Expr) -> tuple[Expr, Expr]:
+def dither_for(key: Expr) -> Expr:
+    """Added to that key's weight, or a long tail of faint keys would all round to 0."""
+    return ((key.to("int32") * 157 & 255).to("float32") - 127.5) * (1 / 256)
+
+
+def weights_as_words(
+    weights: Expr, factor: Expr, value_scale: Expr, dither: Expr
+) -> tuple[Expr, Expr]:
     """The weights of the values' words as int16, and the row's factor for their products."""
     scaled = weights * value_scale
     by_peak = maximum(_SMALLEST_STEP, row_peak(scaled) * (1 / _LARGEST_WEIGHT))
     step = maximum(by_peak, row_sum(scaled) * (1 / _LARGEST_TOTAL))
-    return fma(scaled, 1.0 / step, ROUNDER).bits_as("int32").to("int16"), step * factor
+    words = (fma(scaled, 1.0 / step, dither) + ROUNDER).bits_as("int32").to("int16")
+    return words, step * factor
 
 
 def integer_weights(

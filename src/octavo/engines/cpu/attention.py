@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import LINE, Kernel, Phase, Workshop
 from octavo.engines.cpu.matmuls import TOTAL, Panels, matrix_tiles, rows_of
-from octavo.engines.cpu.rows import Row, Rows, emit_rows, strips
+from octavo.engines.cpu.rows import Row, Rows, emit_row, emit_rows, strips
 from octavo.engines.cpu.strips import CHUNK, Chunk, Matrix, Strip, for_chunks, view_strip
 from octavo.engines.cpu.tile_code import ROWS
 from octavo.engines.cpu.word_panels import WordPanels, Words
 from octavo.program import expr
 from octavo.program.attention import (
     LARGEST_VALUE,
+    dither_for,
     float_weights,
     integer_weights,
     largest_word,
@@ -123,9 +124,12 @@ class _IntegerValues:
         *_, length, width = step.value.shape
         self.k, self.length = k, k.size(length)
         self.value = Words(k, step.value, length + 1, LARGEST_VALUE)
-        self.panels, scale = WordPanels(k, (ceil_divide(length, 2), width)), expr.total("float32")
-        self.weights, self.factor = weights_as_words(scores.weights, scores.factor, scale)
-        self.products, self.sources = self.panels.products, {scale: self.value.scales}
+        self.panels = WordPanels(k, (ceil_divide(length, 2), width))
+        scale, dither = expr.total("float32"), expr.total("float32")
+        self.dithers = Strip(k.scratch(4 * (length + CHUNK)), "float32", roomy=True)
+        self.weights, self.factor = weights_as_words(scores.weights, scores.factor, scale, dither)
+        self.products = self.panels.products
+        self.sources = {scale: self.value.scales, dither: self.dithers}
         pitch = (ceil_divide(length, 2 * CHUNK) + 1) * LINE
         self.rows = Matrix(k.scratch(ROWS * pitch), k.size(pitch))
 
@@ -141,6 +145,9 @@ class _IntegerValues:
             both = a.shuffle([at + side for at in range(a.lanes) for side in (0, a.lanes)], b)
             return k.minimum(both, LARGEST_VALUE)  # A NaN gave more, which pairing would wrap.
 
+        key = expr.total("int64")
+        keys = Row(self.length, {key: Strip(k.value(0), "int64")}, [self.dithers])
+        emit_row(k, [dither_for(key)], 0, keys)
         self.value.round(matrix, 0, self.length)
         with k.loop(0, words.stride, 2 * CHUNK) as offset:
             k.store(words.row(self.length) + offset, k.value(0, "int16", CHUNK))

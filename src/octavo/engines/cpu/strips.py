@@ -69,7 +69,8 @@ class Chunk:
     def load(self, strip: Strip) -> Value:
         if strip.start.lanes > 1:
             assert isinstance(self.first, int)
-            return strip.start.shuffle(range(self.first, self.first + self.lanes))
+            zeros = self.k.value(0, strip.dtype, strip.start.lanes)
+            return strip.start.shuffle(range(self.first, self.first + self.lanes), zeros)
         address = self.address(strip)
         if address.dtype != "ptr":
             return address

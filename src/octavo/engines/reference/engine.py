@@ -13,6 +13,7 @@ from octavo.program import expr
 from octavo.program.attention import (
     LARGEST_VALUE,
     as_words,
+    dither_for,
     float_weights,
     integer_weights,
     largest_word,
@@ -203,8 +204,11 @@ class _Run:
         shape = totals[0].shape
         if step.integer_values:
             value, value_scale = self.words(step.value, LARGEST_VALUE)
-            roots = weights_as_words(*roots, expr.total("float32", 2))
-            weights, factor = self.evaluate(list(roots), shape, [*totals, value_scale.mT])
+            roots = weights_as_words(
+                *roots, expr.total("float32", 2), dither_for(expr.total("int64", 3))
+            )
+            totals += [value_scale.mT, np.arange(shape[-1])]
+            weights, factor = self.evaluate(list(roots), shape, totals)
             sums = _word_product(np.broadcast_to(weights, shape), value)
         else:
             weights, factor = self.evaluate(list(roots), shape, totals)
