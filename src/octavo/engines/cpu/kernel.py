@@ -77,6 +77,10 @@ class Workshop:
         self.was_consulted = True
         return self._constants
 
+    def find(self, buffer: str) -> np.ndarray | None:
+        """That constant, if it is one. A kernel that finds none suits any buffer in its place."""
+        return self.constants[buffer] if buffer in self._constants else None
+
     def forget(self) -> None:
         self.packed, self._memos, self.was_consulted = {}, {}, False
 

@@ -100,7 +100,7 @@ def _largest(k: Kernel, node: Expr, depth: int) -> float:
         largest = math.prod(sizes) if node.op == "mul" else sum(sizes)
     elif node.op == "load" and node.dtype == "float32":
         assert node.view is not None
-        if (array := k.shop.constants.get(str(node.view.buffer))) is not None:
+        if (array := k.shop.find(str(node.view.buffer))) is not None:
             largest = float(np.abs(array).max(initial=0))
     if node.dtype == "float32":
         return largest
