@@ -82,6 +82,14 @@ def test_a_file_of_version_3_with_rotations_keeps_its_bits(device):
     np.testing.assert_array_equal(engine(kept["x"]), kept["output"], strict=True)
 
 
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_a_file_of_version_3_with_integer_values_keeps_its_bits(device):
+    kept = np.load(Path(__file__).with_name("version_3_attention.npz"))
+    engine = octavo.load(Path(__file__).with_name("version_3_attention.safetensors"), device)
+    (output,) = engine.run([kept[name] for name in ("q", "k", "v", "mask")])
+    np.testing.assert_array_equal(output, kept["output"], strict=True)
+
+
 def test_reading_keeps_the_whole_structure(saved):
     assert encode(read_program(saved)) == json.loads(json.dumps(encode(everything())))
 
