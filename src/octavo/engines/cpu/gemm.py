@@ -80,8 +80,8 @@ class _Gemm:
         width = slab_columns(k, weights.columns, self.slab, column)
         panel = self.group * (len(weights.panels) // self.step.groups) + column // tile.columns
         start = k.data((*self.key, "panels"), lambda: weights.panels) + panel * self.panel_bytes
+        first = self.group * weights.columns + column
         if is_thin(self.step, weights):
-            first = self.group * weights.columns + column
             multiply_thin(band, weights, Matrix(start, self.panel_bytes), first, width)
             return
         # The next slab is fetched bit by bit, over all the tiles of this one.
@@ -92,8 +92,7 @@ class _Gemm:
             operands = band.matrix.from_row(row), Matrix(start, self.panel_bytes), self.sums
             function = self.choose_function(verdict)
             with k.loop(0, rows) as line:
-                place = band.output_row(row + line), self.group * weights.columns + column
-                fetch_row(k, self.step, *place, self.slab)
+                fetch_row(k, self.step, band.output_row(row + line), first, self.slab)
             tile.multiply(
                 k, extent, *operands, ahead(start + size, number), verdict + LINE, function
             )
@@ -102,7 +101,7 @@ class _Gemm:
                     weights.shortcut.add_outliers(k, tile, extent, operands, verdict + LINE)
             k.charge(Phase.GEMM)
             with k.loop(0, rows) as line:
-                place = band.output_row(row + line), self.group * weights.columns + column
+                place = band.output_row(row + line), first
                 finish_row(k, self.step, *place, width, self.sums.row(line), self.slab)
             k.charge(Phase.EPILOGUE)
 

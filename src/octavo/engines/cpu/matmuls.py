@@ -51,7 +51,7 @@ class Panels:
             self.fill(copied)
             return
         last = k.size(self.columns - 1)
-        with k.loop(0, k.size(ceil_divide(self.columns, width) * width), 8) as first:
+        with k.loop(0, k.size(self.padded), 8) as first:
             target = self.packed + first // width * self.panel_stride + first % width * 4
             columns = [start + 4 * k.minimum(first + i, last) * across for i in range(8)]
             with k.loop(0, k.size(self.depth), 8) as top:

@@ -16,10 +16,10 @@ from octavo.engines.cpu import dots
 from octavo.engines.cpu.builder import Index, Value
 from octavo.engines.cpu.kernel import Kernel
 from octavo.engines.cpu.strips import Matrix, sums_across
-from octavo.engines.cpu.tile_code import BLOCK, PAIRED_STEPS, ROWS
+from octavo.engines.cpu.tile_code import BLOCK, PAIRED_STEPS, ROWS, STEPS
 from octavo.engines.cpu.tiles import Tile
 
-_REACH, _STEPS = 64, BLOCK // 4
+_REACH = 64
 _FIRSTS, _SECONDS = (list(steps) for steps in zip(*PAIRED_STEPS, strict=True))
 _OUTLIERS_PER_BLOCK, _MORE_OUTLIERS = 3, 8  # Five a block would undo the gain.
 TERM_BYTES = 32  # The own terms of a tile's rows.
@@ -35,10 +35,10 @@ def column_terms(panels: np.ndarray, dtype: str, levels: tuple[int, int] = (0, 0
     The first and the second activation of a pair are taken as `levels` lower than they are.
     """
     count, steps, columns = panels.shape
-    blocks, terms = steps // _STEPS, np.empty((count, 1, columns), np.int32)
+    blocks, terms = steps // STEPS, np.empty((count, 1, columns), np.int32)
     wider = {"int8": np.int16, "int16": np.int32}[dtype]
-    for panel, own in zip(panels[:, : blocks * _STEPS], terms, strict=True):
-        weights = panel.view(dtype).reshape(blocks, _STEPS, -1)
+    for panel, own in zip(panels[:, : blocks * STEPS], terms, strict=True):
+        weights = panel.view(dtype).reshape(blocks, STEPS, -1)
         first, second = (weights[:, steps].astype(wider) for steps in (_FIRSTS, _SECONDS))
         products = first * (second - levels[0]) - levels[1] * second
         own[:] = products.sum((0, 1), dtype=np.int32).reshape(columns, -1).sum(1, dtype=np.int32)
@@ -50,12 +50,12 @@ class RowTerms:
 
     def __init__(self, k: Kernel, step: dots.Step) -> None:
         self.k, self.step = k, step
-        self.totals = [k.variable(k.value(0, "int32", _STEPS)) for _ in range(ROWS)]
+        self.totals = [k.variable(k.value(0, "int32", STEPS)) for _ in range(ROWS)]
 
     def add(self, blocks: Sequence[Value]) -> None:
-        partners = [dict(PAIRED_STEPS).get(step, _STEPS) for step in range(_STEPS)]
+        partners = [dict(PAIRED_STEPS).get(step, STEPS) for step in range(STEPS)]
         for total, block in zip(self.totals, (x.bits_as("int32") for x in blocks), strict=True):
-            seconds = block.shuffle(partners, self.k.value(0, "int32", _STEPS))
+            seconds = block.shuffle(partners, self.k.value(0, "int32", STEPS))
             total.set(self.step(total.get(), block, seconds))
 
     def store(self, target: Value) -> None:
@@ -66,7 +66,7 @@ def note_word_terms(k: Kernel, rows: Sequence[Value], depth: Index, notes: Value
     """The notes of a tile of `paired_words`."""
     terms = RowTerms(k, k.isa.words)
     with k.loop(0, depth & -BLOCK, BLOCK) as offset:
-        terms.add([k.load(row + offset, "int32", _STEPS) for row in rows])
+        terms.add([k.load(row + offset, "int32", STEPS) for row in rows])
     terms.store(notes)
 
 
@@ -78,11 +78,11 @@ class Paired:
     """
 
     def __init__(self, panels: np.ndarray, zero_point: int) -> None:
-        self.blocks = panels.shape[1] // _STEPS
+        self.blocks = panels.shape[1] // STEPS
         self.low = min(max(zero_point - _REACH, 0), 2 * _REACH)
         self.high = self.low + 2 * _REACH - 1
         self._count_at = ROWS * BLOCK * self.blocks + TERM_BYTES
-        most = _OUTLIERS_PER_BLOCK * self.blocks + _MORE_OUTLIERS + ROWS * _STEPS
+        most = _OUTLIERS_PER_BLOCK * self.blocks + _MORE_OUTLIERS + ROWS * STEPS
         self.note_bytes = self._count_at + 8 * (1 + most)
         self._levels = self.low - _REACH, self.low + _REACH  # To 64..191, and to -64..63.
         self._own = column_terms(panels, "int8", self._levels)
@@ -138,7 +138,7 @@ class Paired:
         listed = notes + self._count_at
         with k.loop(0, k.load(listed, "int64")) as number:
             entry = k.load(listed + 8 * (number + 1), "int64")
-            row, step = entry >> 3 & 7, (entry >> 6) * _STEPS + (entry & 7)
+            row, step = entry >> 3 & 7, (entry >> 6) * STEPS + (entry & 7)
             with k.when(row < rows):  # A short tile was examined with its last row repeated.
                 whole = k.load(left.row(row) + 4 * step, "int32").spread(lanes).bits_as("uint8")
                 above = whole.intrinsic("usub.sat", self.high).bits_as("int32")

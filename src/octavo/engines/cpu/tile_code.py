@@ -1,8 +1,8 @@
 """Generates the function of a `Tile`.
 
 A *block* is 32 bytes of a row, or eight steps. Two faster functions are exact for some operands
-only, and read *notes* in place of the rows: see `short_sums.py` and `paired.py`. Those start with
-the six rows again, block by block, so that one pointer walks them.
+only, and read *notes* in place of the rows: see `short_sums.py` and `paired.py`. For bytes, those
+start with the six rows again, block by block, so that one pointer walks them.
 """
 
 import itertools
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 ROWS = 6
 BLOCK = 32
+STEPS = BLOCK // 4
 PAIRED_STEPS = ((0, 1), (2, 3), (4, 5))  # With two plain steps, they keep all four pipes busy.
 
 _Sums: TypeAlias = list[list[Variable]]  # By row, and by vector of columns.
@@ -102,11 +103,14 @@ class _TileWriter:
         terms = self.call.notes + self.blocks_end * (ROWS * is_noted)
         own = [k.load(terms + 4 * row, "int32") for row in range(len(self.rows))]
         sums = [[k.variable(start - term) for start in starts] for term in own]
-        plain = range(2 * len(PAIRED_STEPS), BLOCK // 4)
+        plain = range(2 * len(PAIRED_STEPS), STEPS)
         with k.loop(0, self.blocks_end, BLOCK) as offset:
             self.prefetch()
-            rows, panel = [row + offset for row in self.rows], weights + offset * self.tile.columns
-            rows = self.noted_rows(self.call.notes + offset * ROWS) if is_noted else rows
+            panel = weights + offset * self.tile.columns
+            if is_noted:
+                rows = self.noted_rows(self.call.notes + offset * ROWS)
+            else:
+                rows = [row + offset for row in self.rows]
             for pair, between in itertools.zip_longest(PAIRED_STEPS, plain):
                 first, second = (self.weights_at(panel, 0, index) for index in pair)
                 for row, totals in zip(rows, sums, strict=True):
@@ -135,7 +139,7 @@ class _TileWriter:
 
         def advance() -> None:
             left.set(left.get() + ROWS * BLOCK)
-            right.set(right.get() + width * (BLOCK // 4))
+            right.set(right.get() + width * STEPS)
             seeds.set(seeds.get() + width)
 
         def add_run(stop: Value) -> None:
@@ -220,7 +224,7 @@ class _TileWriter:
         first: int = 0,
     ) -> None:
         self.prefetch()
-        for index in range(first, BLOCK // 4):
+        for index in range(first, STEPS):
             self.step(step, sums, rows, weights, offset, index)
 
     def step(

@@ -18,7 +18,7 @@ from octavo.engines.cpu.compiler import Function
 from octavo.engines.cpu.isa import Isa
 from octavo.engines.cpu.kernel import LINE, Kernel, round_up
 from octavo.engines.cpu.strips import Matrix
-from octavo.engines.cpu.tile_code import BLOCK, ROWS, Prefetch, tile_ir
+from octavo.engines.cpu.tile_code import BLOCK, ROWS, STEPS, Prefetch, tile_ir
 
 _TIME_PER_COLUMN = {1: 1.25, 2: 1.05, 3: 1.02, 4: 1.0}  # By a tile's vectors.
 
@@ -111,7 +111,7 @@ class Tile:
     @property
     def prefetched_lines(self) -> int:
         """Lines asked for in each block: enough that four tiles fetch as much as one reads."""
-        return -(-self.columns * self.lane_bytes * (BLOCK // 4) // (4 * LINE))
+        return -(-self.columns * self.lane_bytes * STEPS // (4 * LINE))
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         """[..., N, K] to [..., panels, steps, columns, lane], padded with zeros."""

@@ -9,7 +9,7 @@ from octavo.engines.cpu.matmuls import Panels
 from octavo.engines.cpu.paired import TERM_BYTES, note_word_terms
 from octavo.engines.cpu.rows import Row, Rows, emit_rows, strips
 from octavo.engines.cpu.strips import CHUNK, Matrix, Strip
-from octavo.engines.cpu.tile_code import BLOCK, PAIRED_STEPS
+from octavo.engines.cpu.tile_code import PAIRED_STEPS, STEPS
 from octavo.engines.cpu.tiles import six_rows
 from octavo.program import expr
 from octavo.program.attention import as_words
@@ -18,7 +18,6 @@ from octavo.program.expr import Expr
 from octavo.program.views import View
 
 _ROUNDED_TOGETHER = 16
-_STEPS = BLOCK // 4
 
 
 class Words:
@@ -58,7 +57,7 @@ class WordPanels(Panels):
         super().__init__(k, shape, "paired_words" if k.isa.paired else "words")
         self._total, self._own = expr.total("int32"), expr.total("int32", 1)
         self.products = (self._total - self._own if k.isa.paired else self._total).to("float32")
-        size = 4 * self.padded * (self.depth // _STEPS + 1) if k.isa.paired else 0
+        size = 4 * self.padded * (self.depth // STEPS + 1) if k.isa.paired else 0
         self.terms = Matrix(k.scratch(size), k.size(4 * self.padded))
 
     def note_terms(self) -> None:
@@ -70,10 +69,10 @@ class WordPanels(Panels):
             start = self.packed + column // width * self.panel_stride + column % width * 4
             total = k.variable(k.value(0, "int32", lanes))
             k.store(self.terms.start + 4 * column, total.get())
-            with k.loop(0, k.size(self.depth // _STEPS)) as block:
+            with k.loop(0, k.size(self.depth // STEPS)) as block:
                 own = k.value(0, "int32", lanes)
                 for pair in PAIRED_STEPS:
-                    first, second = (start + (block * _STEPS + x) * (4 * width) for x in pair)
+                    first, second = (start + (block * STEPS + x) * (4 * width) for x in pair)
                     own = k.isa.words(own, *(k.load(x, "int32", lanes) for x in (first, second)))
                 total.set(total.get() + own)
                 k.store(self.terms.row(block + 1) + 4 * column, total.get())
@@ -85,5 +84,5 @@ class WordPanels(Panels):
         self.multiply(rows, left, depth, width, notes)
 
     def sources(self, line: Value, depth: Index) -> dict[Expr, Strip]:
-        own = Strip(self.terms.row(depth // _STEPS), "int32", roomy=True)
+        own = Strip(self.terms.row(depth // STEPS), "int32", roomy=True)
         return {self._total: self.row(line, "int32"), self._own: own}
