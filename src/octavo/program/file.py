@@ -18,7 +18,7 @@ from octavo.program.program import Program
 from octavo.program.stored import StoredConstants
 from octavo.program.verify import verify
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _MALFORMED = (ValueError, TypeError, LookupError, RecursionError, OverflowError)
 _SMALLEST_KEPT_OPEN = 1 << 20
 
