@@ -29,7 +29,7 @@ if "avx512paired" not in available_isas():
 def bits(array):
     """The array's bytes, with every NaN made the same."""
     if array.dtype.kind == "f":
-        array = np.where(np.isnan(array), np.float32("nan"), array).view(np.int32)
+        array = np.where(np.isnan(array), np.float32("nan"), array).view(f"i{array.itemsize}")
     return array
 
 

@@ -53,14 +53,14 @@ def program_of(function, *dtypes):
 @pytest.mark.parametrize("dtype", ITEM_SIZES)
 def test_every_primitive_on_special_values(dtype):
     def everything(*operands):
-        plain = OPS.keys() - ROW_OPS.keys() - CHECKS.keys() - {"select"}
+        plain = OPS.keys() - ROW_OPS.keys() - CHECKS.keys() - {"select", "rarely"}
         rules = [(op, OPS[op]) for op in sorted(plain) if dtype in OPS[op].dtypes]
         results = [apply(op, *operands[: rule.arity]) for op, rule in rules if rule.result != "any"]
         return results + [
             Expr("cast", other, operands[:1]) for other in ITEM_SIZES if other != dtype
         ]
 
-    values = np.array(FLOATS if dtype == "float32" else INTEGERS).astype(dtype)
+    values = np.array(FLOATS if "float" in dtype else INTEGERS).astype(dtype)
     inputs = [grid.ravel() for grid in np.meshgrid(values, values, values)]
     (outputs,) = run_everywhere(program_of(everything, *[dtype] * 3), inputs)
     assert len(outputs) >= 9

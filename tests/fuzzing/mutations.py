@@ -17,7 +17,11 @@ from octavo.program.views import ITEM_SIZES, View
 _INTEGERS = [0, 1, 2, 3, -1, 255, 256, 2**15, 2**24, 2**30, 2**31, 2**32, 2**40, 2**62, -(2**63)]
 _FLOATS = [0.0, -0.0, 1.0, -1.0, 1e-45, 3e38, 1e300, math.inf, -math.inf, math.nan]
 _STRANGE = [None, True, 0.5, 2**64, "", "#-1", 'x"; call void @abort()', "\ud800", [], {}, [[]]]
-_WORDS = [[*OPS, "const", "load", "gather", "total"], [*ITEM_SIZES, "float64"], ["max", "sum"]]
+_WORDS = [
+    [*OPS, "const", "load", "gather", "total"],
+    [*ITEM_SIZES, "float16"],
+    ["max", "sum", "long_sum"],
+]
 _WORDS += [[kind.kind for kind in typing.get_args(Step)], ["//", "min", "max"], ["==", "!=", ">="]]
 # A field that has its default is not in the file, so it has to be added to be changed.
 _RECORDS = [

@@ -11,14 +11,16 @@ from octavo.program.expr import CHECKS, OPS, ROW_OPS, Expr, apply, total
 from octavo.program.quantization import centred, round_to_grid
 from octavo.program.views import ITEM_SIZES
 
+DTYPES = [dtype for dtype in ITEM_SIZES if dtype != "float64"]
 
-@pytest.mark.parametrize("dtype", ITEM_SIZES)
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_every_primitive_on_special_values(dtype):
     def everything(*operands):
-        plain = OPS.keys() - ROW_OPS.keys() - CHECKS.keys() - {"select"}
+        plain = OPS.keys() - ROW_OPS.keys() - CHECKS.keys() - {"select", "rarely"}
         rules = [(op, OPS[op]) for op in sorted(plain) if dtype in OPS[op].dtypes]
         results = [apply(op, *operands[: x.arity]) for op, x in rules if x.result != "any"]
-        results += [Expr("cast", other, operands[:1]) for other in ITEM_SIZES]
+        results += [Expr("cast", other, operands[:1]) for other in DTYPES]
         return [*results, operands[0].to("int64") > 200]
 
     values = np.array(FLOATS if dtype == "float32" else [*INTEGERS, 2**31, 2**62 + 2**38])
@@ -40,7 +42,16 @@ def test_float_arithmetic_in_integers_has_ieee_bits():
     def rounding(a, b, c, wide):
         whole = [apply(op, a) for op in ("sqrt", "floor", "round", "nearest")]
         converted = wide.to("float32"), wide.to("int32").to("float32"), a.to("int64")
-        return [a + b, a - c, a * b, a / b, apply("fma", a, b, c), *whole, *converted]
+        return [
+            a + b,
+            a - c,
+            a * b,
+            a / b,
+            apply("fmod", a, b),
+            apply("fma", a, b, c),
+            *whole,
+            *converted,
+        ]
 
     program = program_of(rounding, *["float32"] * 3, "int64")
     run_on_vulkan(program, [a, b, c, wide], tunings=BOTH[1:], exact=True)

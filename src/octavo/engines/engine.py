@@ -32,8 +32,8 @@ class Engine(ABC):
         self._signature = program.interface.signature
         inputs = list(enumerate(program.interface.inputs))
         self._limited = [(index, spec) for index, spec in inputs if has_limits(spec)]
-        # A half or double model computes in float32, and takes and gives its own dtypes.
-        self._widened, self._narrowed = (
+        # A model takes and gives its own dtypes, also where the Program has them in float32.
+        self._own_inputs, self._own_outputs = (
             {index: dtype for index, dtype in enumerate(dtypes) if dtype in _OTHER_FLOATS}
             for dtypes in (self._signature.input_dtypes, self._signature.output_dtypes)
         )
@@ -41,17 +41,17 @@ class Engine(ABC):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs, torch = self._signature.bind(args, kwargs), None
         for index, value in enumerate(inputs):
-            if type(value) is not np.ndarray or self._widened:
+            if type(value) is not np.ndarray or self._own_inputs:
                 torch = sys.modules.get("torch") if hasattr(value, "numpy") else torch
                 inputs[index] = self._to_numpy(index, value)
         outputs: list[Any] = self.run(inputs)
         if torch is not None:
             outputs = [torch.from_numpy(x) for x in outputs]
-        for index, dtype in self._narrowed.items():
+        for index, dtype in self._own_outputs.items():
             if torch is not None:
                 outputs[index] = outputs[index].to(getattr(torch, dtype))
             elif dtype != "bfloat16":  # NumPy has none.
-                outputs[index] = outputs[index].astype(dtype)
+                outputs[index] = outputs[index].astype(dtype, copy=False)
         return self._signature.build(outputs)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -96,11 +96,14 @@ class Engine(ABC):
         return sizes
 
     def _to_numpy(self, index: int, value: Any) -> Any:
-        widen = index in self._widened and _dtype_name(value) == self._widened[index]
+        own, dtype = self._own_inputs.get(index), self._dtypes[index]
+        converts = own is not None and dtype.kind == "f" and _dtype_name(value) in (own, "float32")
         if not hasattr(value, "numpy"):
-            return value.astype(np.float32) if widen else value
+            return value.astype(dtype, copy=False) if converts else value
         try:
-            return (value.float() if widen else value).numpy(force=True)
+            if converts:
+                value = value.double() if dtype == np.float64 else value.float()
+            return value.numpy(force=True)
         except (TypeError, RuntimeError) as error:
             raise self._wrong_dtype(index, f"{_dtype_name(value)} ({error})") from error
 

@@ -168,7 +168,8 @@ def _needs(
 
 def _is_plain_sum(step: Step) -> bool:
     """Whether the step sums what it reads, so that it cannot tell 0 from -0."""
-    return isinstance(step, Loop) and [node.op for node in expressions(step)] == ["load", "sum"]
+    ops = [node.op for node in expressions(step)]
+    return isinstance(step, Loop) and ops in (["load", "sum"], ["load", "long_sum"])
 
 
 def _multiplied_mask(step: Step, strides: Shape, tokens: _Tokens) -> Demand:

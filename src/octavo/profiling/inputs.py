@@ -12,6 +12,7 @@ from octavo.engines.engine import Engine
 from octavo.errors import OctavoError
 from octavo.program.dims import evaluate, symbol_name
 from octavo.program.interface import Input
+from octavo.program.views import FLOATS
 
 _USUAL_PIXELS, _USUAL_LENGTH = 224, 128
 _OTHER_SIZES = (128, 64, 32, 16, 8, 4, 2, 1, 256, 512, 1024, 4096, 16384)
@@ -55,7 +56,7 @@ def _converted(array: np.ndarray, spec: Input) -> np.ndarray:
         return array
     with np.errstate(all="ignore"):
         converted = array.astype(spec.dtype, copy=False)
-    return converted if spec.dtype == "float32" or np.array_equal(converted, array) else array
+    return converted if spec.dtype in FLOATS or np.array_equal(converted, array) else array
 
 
 def invent_inputs(
@@ -110,12 +111,12 @@ def _usual(spec: Input) -> int:
 def _invent(spec: Input, shape: tuple[int, ...]) -> np.ndarray:
     if np.prod(shape, dtype=float) > _MOST_ELEMENTS:
         raise OctavoError(f"{spec.name} of shape {shape} is too large to time. Use a smaller one.")
-    if spec.dtype == "float32":
+    if spec.dtype in FLOATS:
         values = np.random.default_rng(0).standard_normal(shape, np.float32)
         low, high = spec.lowest, spec.highest
         if math.isfinite(high - low):  # The model refuses what lies outside, or is far smaller.
             values = (low + high) / 2 + (high - low) / 10 * np.clip(values, -4.5, 4.5)
-        return np.asarray(values, np.float32)
+        return np.asarray(values, spec.dtype)
     return np.ones(shape, spec.dtype)
 
 

@@ -24,7 +24,7 @@ def layer_names(steps: Sequence[Step]) -> list[str]:
 def _only_quantizes(loop: Loop) -> bool:
     """A loop that also sums, as a norm does, or looks values up, stays with its own module."""
     ops = {node.op for node in expressions(loop)}
-    return "check_number" in ops and not ops & {"sum", "gather"}
+    return "check_number" in ops and not ops & {"sum", "long_sum", "gather"}
 
 
 def join_layers(

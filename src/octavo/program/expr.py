@@ -11,13 +11,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from octavo.program.views import ITEM_SIZES, View
+from octavo.program.views import FLOATS, ITEM_SIZES, View
 
 Operand: TypeAlias = "Expr | float"
 
-_FLOAT = ("float32",)
+_SINGLE = ("float32",)
 _INTEGER = ("uint8", "int8", "int16", "int32", "int64")
-_NUMBER = (*_INTEGER, *_FLOAT)
+_NUMBER = (*_INTEGER, *FLOATS)
+_WIDE = ("int32", "int64", *FLOATS)
 _ANY = tuple(ITEM_SIZES)
 
 
@@ -31,26 +32,29 @@ class Rule(NamedTuple):
 
 
 REDUCTIONS = {
-    "sum": Rule(1, ("int32", "int64", "float32")),
-    "product": Rule(1, ("int32", "int64", "float32")),
-    "peak": Rule(1, ("int32", "int64", "float32")),
-    "peak_group": Rule(1, _FLOAT),
+    "sum": Rule(1, _WIDE),
+    "product": Rule(1, _WIDE),
+    "peak": Rule(1, _WIDE),
+    "peak_group": Rule(1, _SINGLE),
+    "long_sum": Rule(1, _SINGLE),
 }
-ROW_OPS = {**REDUCTIONS, "running_sum": REDUCTIONS["sum"], "hadamard": Rule(1, _FLOAT)}
+SCANS = {"running_sum": Rule(1, _WIDE), "long_running_sum": Rule(1, _SINGLE)}
+ROW_OPS = {**REDUCTIONS, **SCANS, "hadamard": Rule(1, _SINGLE)}
+LONG_SUMS = ("long_sum", "long_running_sum")  # They add float32 values in a wider total.
 HADAMARD_BLOCK = 16
 CHECKS = {"check_number": Rule(1, _ANY, conditions=1), "check_divisor": Rule(1, _ANY, conditions=1)}
 OPS = {
     **dict.fromkeys(("add", "sub", "mul", "min", "max"), Rule(2, _NUMBER)),
-    **dict.fromkeys(("neg", "abs", "sqrt", "floor", "round"), Rule(1, _FLOAT)),
+    **dict.fromkeys(("neg", "abs", "sqrt", "floor", "round"), Rule(1, FLOATS)),
     **dict.fromkeys(("and", "or", "xor"), Rule(2, ("bool", *_INTEGER))),
     **dict.fromkeys(("shl", "shr", "floordiv"), Rule(2, ("int32", "int64"))),
     **dict.fromkeys(("lt", "le", "eq"), Rule(2, _NUMBER, "bool")),
-    "nearest": Rule(1, _FLOAT, "int32"),
-    "div": Rule(2, _FLOAT),
-    "fma": Rule(3, _FLOAT),
-    "select": Rule(2, _ANY, conditions=1),
+    "nearest": Rule(1, _SINGLE, "int32"),
+    **dict.fromkeys(("div", "fmod"), Rule(2, FLOATS)),
+    "fma": Rule(3, _SINGLE),
+    **dict.fromkeys(("select", "rarely"), Rule(2, _ANY, conditions=1)),
     "cast": Rule(1, _ANY, "any"),
-    "bitcast": Rule(1, ("int32", "float32"), "any"),
+    "bitcast": Rule(1, _WIDE, "any"),
     **ROW_OPS,
     **CHECKS,
 }
@@ -90,11 +94,15 @@ class Expr:
     __floordiv__ = _operator("floordiv")
     equals = _operator("eq")
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
+
     def __neg__(self) -> "Expr":
-        return apply("neg", self) if self.dtype == "float32" else 0 - self
+        return apply("neg", self) if self.is_float else 0 - self
 
     def __abs__(self) -> "Expr":
-        return apply("abs", self) if self.dtype == "float32" else maximum(self, -self)
+        return apply("abs", self) if self.is_float else maximum(self, -self)
 
     def __invert__(self) -> "Expr":
         return self ^ (1 if self.dtype == "bool" else -1)
@@ -149,11 +157,18 @@ def minimum(a: Operand, b: Operand) -> Expr:
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Expr:
-    return apply("fma", a, b, c)
+    """`a * b + c`. Only float32 rounds it once."""
+    fused = apply("fma", a, b, c)
+    return fused if fused.dtype == "float32" else fused.args[0] * fused.args[1] + fused.args[2]
 
 
 def select(condition: Expr, a: Operand, b: Operand) -> Expr:
     return apply("select", condition, a, b)
+
+
+def rarely(condition: Expr, rare: Operand, usual: Operand) -> Expr:
+    """A `select` whose first arm is costly, and which an engine may skip where none takes it."""
+    return apply("rarely", condition, rare, usual)
 
 
 def nodes(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> list[Expr]:
@@ -195,6 +210,6 @@ def varying(roots: Iterable[Expr], axis: int) -> set[Expr]:
     for node in nodes(roots):
         moves = node.view is not None and node.view.strides[axis] != 0
         inherits = node.op not in REDUCTIONS and any(arg in found for arg in node.args)
-        if moves or inherits or node.op in ("total", "running_sum", "hadamard"):
+        if moves or inherits or node.op in ("total", "hadamard", *SCANS):
             found.add(node)
     return found

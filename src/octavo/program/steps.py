@@ -80,12 +80,15 @@ class Product:
 
 @dataclass(frozen=True)
 class Pool:
-    """The maximum or the sum of each window, channel by channel. Shapes are those of a Product."""
+    """The maximum or the sum of each window, channel by channel. Shapes are those of a Product.
+
+    A `long_sum` adds floats in float64, and rounds its total once.
+    """
 
     kind: ClassVar[str] = "pool"
     name: str
     input: View
-    op: Literal["max", "sum"]
+    op: Literal["max", "sum", "long_sum"]
     store: Store
     window: Window
 

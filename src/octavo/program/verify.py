@@ -272,6 +272,7 @@ class _Verifier:
         self.check_window(step, step.input.shape[-1])
         self.need(step.input.dtype in ("uint8", "int16", "float32"), "no kernel pools this dtype")
         self.need(set(step.window.spread) <= {1}, "a pool has a spread")
+        self.need(step.op != "long_sum" or step.input.dtype == "float32", "a sum is not of floats")
         if step.op == "sum" and step.input.dtype != "float32":
             self.at_least(2**31 // input_reach(step.input.dtype, 0), product(step.window.kernel))
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 from octavo.program.dims import Dim, Shape, exact_quotient, product, typical
 
-ITEM_SIZES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8, "float32": 4}
+ITEM_SIZES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
+ITEM_SIZES |= {"float32": 4, "float64": 8}
+FLOATS = ("float32", "float64")
 
 
 @dataclass(frozen=True)

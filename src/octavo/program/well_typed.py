@@ -15,6 +15,8 @@ _INTEGERS = {x: range(np.iinfo(x).min, np.iinfo(x).max + 1) for x in ITEM_SIZES 
 def holds(dtype: str, number: float) -> bool:
     if dtype == "float32":
         return not LARGEST < abs(number) < math.inf
+    if dtype == "float64":
+        return True
     if dtype == "bool":
         return number in (0, 1)
     return isinstance(number, int) and number in _INTEGERS[dtype]
@@ -38,5 +40,5 @@ def is_well_typed(node: Expr, shape: Shape, total: str | None) -> bool:
     if not dtypes or dtypes != ["bool"] * rule.conditions + [dtypes[-1]] * rule.arity:
         return False
     if node.op == "bitcast":
-        return {node.dtype, dtypes[-1]} == set(rule.dtypes)
+        return {node.dtype, dtypes[-1]} in ({"int32", "float32"}, {"int64", "float64"})
     return dtypes[-1] in rule.dtypes and (rule.result or dtypes[-1]) in ("any", node.dtype)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from octavo.program.views import ITEM_SIZES
+from octavo.program.views import FLOATS, ITEM_SIZES
 
 Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
@@ -20,7 +20,7 @@ Index: TypeAlias = "Value | int"
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 _TYPES = {name: f"i{8 * size}" for name, size in ITEM_SIZES.items()}
-_TYPES |= {"bool": "i1", "float32": "float", "ptr": "ptr"}
+_TYPES |= {"bool": "i1", "float32": "float", "float64": "double", "ptr": "ptr"}
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def llvm_type(dtype: str, lanes: int = 1) -> str:
 def _operator(
     signed: str, unsigned: str = "", floating: str = "", swap: bool = False
 ) -> Callable[["Value", Number], "Value"]:
-    opcodes = {"float32": floating, "uint8": unsigned, "bool": unsigned}
+    opcodes = {"float32": floating, "float64": floating, "uint8": unsigned, "bool": unsigned}
 
     def method(a: "Value", b: Number) -> "Value":
         k = a.k
@@ -95,10 +95,12 @@ class Value:
             return self.differs(0)
         if target == self.type:
             return Value(self.k, self.name, dtype, self.lanes)
-        if self.dtype == "float32":
+        if self.dtype in FLOATS and dtype not in FLOATS:
             name = f"llvm.fpto{'u' if dtype == 'uint8' else 's'}i.sat"
             return self.k.call(f"{name}.{_suffix(dtype, self.lanes)}.{self.suffix}", [self], dtype)
-        if dtype == "float32":
+        if self.dtype in FLOATS:
+            opcode = "fpext" if dtype == "float64" else "fptrunc"
+        elif dtype in FLOATS:
             opcode = "uitofp" if unsigned else "sitofp"
         elif ITEM_SIZES[dtype] < ITEM_SIZES[self.dtype]:
             opcode = "trunc"
@@ -371,7 +373,7 @@ class Builder:
 
 
 def _suffix(dtype: str, lanes: int) -> str:
-    scalar = {"float32": "f32", "ptr": "p0"}.get(dtype, _TYPES[dtype])
+    scalar = {"float32": "f32", "float64": "f64", "ptr": "p0"}.get(dtype, _TYPES[dtype])
     return scalar if lanes == 1 else f"v{lanes}{scalar}"
 
 
@@ -383,8 +385,9 @@ def _vector_literal(items: tuple[int, ...], dtype: str) -> str:
 def _literal(number: float, dtype: str) -> str:
     if dtype == "int64" and type(number) is int and -(2**63) <= number < 2**63:
         return str(number)
-    if dtype == "float32":  # LLVM spells a float as the bits of the equal double.
-        rounded = struct.unpack("f", struct.pack("f", math.nan if number != number else number))
+    if dtype in FLOATS:  # LLVM spells a float as the bits of the equal double.
+        code = "f" if dtype == "float32" else "d"
+        rounded = struct.unpack(code, struct.pack(code, math.nan if number != number else number))
         return f"0x{struct.pack('>d', *rounded).hex()}"
     if dtype == "bool":
         return "true" if number else "false"

@@ -24,14 +24,15 @@ def pool_kernel(step: Pool, shop: Workshop, index: int) -> Kernel:
     k = Kernel(f"pool_{step.op}", shop, index)
     dtype, taps = step.input.dtype, k.size(product(step.window.kernel))
     lowest = -np.inf if dtype == "float32" else np.iinfo(dtype).min
-    neutral, running_dtype = (lowest, dtype) if step.op == "max" else (0, total_dtype(step))
+    neutral = lowest if step.op == "max" else 0
+    running_dtype = {"max": dtype, "sum": total_dtype(step), "long_sum": "float64"}[step.op]
 
     def combine(tap: Tap, chunk: Chunk) -> list[Value]:
         running = k.variable(k.value(neutral, running_dtype, chunk.lanes))
 
         def add(number: Index) -> None:
             x, so_far = tap(number).to(running_dtype), running.get()
-            if step.op == "sum":
+            if step.op != "max":
                 running.set(so_far + x)
             else:
                 running.set(k.select(x.differs(x), x, k.maximum(x, so_far)))  # NaN wins.

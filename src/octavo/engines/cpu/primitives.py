@@ -9,31 +9,38 @@ import numpy as np
 from octavo.engines.cpu.builder import IS_X86, Value, Variable
 from octavo.engines.cpu.kernel import Kernel
 from octavo.engines.cpu.strips import CHUNK, Chunk
-from octavo.program.expr import Expr
+from octavo.program.expr import LONG_SUMS, Expr
 from octavo.program.views import ITEM_SIZES
 
 _NEAREST_CAP, _DEEPEST_LOOK = 2.0**30, 6
 
 
+def running_dtype(node: Expr) -> str:
+    """That of a reduction's or a scan's total on the way."""
+    return "float64" if node.op in LONG_SUMS else node.dtype
+
+
 class Fold:
     def __init__(self, k: Kernel, node: Expr) -> None:
-        lowest = -math.inf if node.dtype == "float32" else np.iinfo(node.dtype).min
+        lowest = -math.inf if node.is_float else np.iinfo(node.dtype).min
         folds: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
             "sum": (operator.add, 0),
+            "long_sum": (operator.add, 0),
             "product": (operator.mul, 1),
             "peak": (k.maximum, lowest),
         }
         self.k, (self.combine, self.neutral) = k, folds[node.op]
-        self.lanes = k.variable(k.value(self.neutral, node.dtype, CHUNK))
+        self.dtype, self.running_dtype = node.dtype, running_dtype(node)
+        self.lanes = k.variable(k.value(self.neutral, self.running_dtype, CHUNK))
 
     def add(self, value: Value, chunk: Chunk) -> None:
         if chunk.mask is not None:
             value = self.k.select(chunk.mask, value, self.neutral)
         for part in _chunks_of(value):
-            self.lanes.set(self.combine(part, self.lanes.get()))
+            self.lanes.set(self.combine(part.to(self.running_dtype), self.lanes.get()))
 
     def result(self) -> Value:
-        return self.lanes.get().fold(self.combine)
+        return self.lanes.get().fold(self.combine).to(self.dtype)
 
 
 class GroupPeak:
@@ -64,13 +71,14 @@ def _chunks_of(value: Value) -> list[Value]:
     return [value.shuffle(range(start, start + CHUNK)) for start in range(0, value.lanes, CHUNK)]
 
 
-def running_sum(x: Value, carried: Variable) -> Value:
+def running_sum(node: Expr, x: Value, carried: Variable) -> Value:
+    x = x.spread(CHUNK).to(running_dtype(node))
     zeros = x.k.value(0, x.dtype, CHUNK)
     for distance in (1, 2, 4, 8):
         x = x + zeros.shuffle(range(CHUNK - distance, 2 * CHUNK - distance), x)
     x = x + carried.get()
     carried.set(x.shuffle([CHUNK - 1]))
-    return x
+    return x.to(node.dtype)
 
 
 def hadamard(x: Value) -> Value:
@@ -102,7 +110,7 @@ def _largest(k: Kernel, node: Expr, depth: int) -> float:
         assert node.view is not None
         if (array := k.shop.find(str(node.view.buffer))) is not None:
             largest = float(np.abs(array).max(initial=0))
-    if node.dtype == "float32":
+    if node.is_float:
         return largest
     # An integer that may have wrapped is still one of its dtype.
     return largest if node.dtype == "int32" and largest < 2**31 else 256.0 ** ITEM_SIZES[node.dtype]
@@ -143,7 +151,7 @@ def _without_clamp(node: Expr) -> tuple[Expr, int, int]:
 
 def _maximum(a: Value, b: Value) -> Value:
     k = a.k
-    if isinstance(k, Kernel) and a.name == k.value(0, "float32").name:
+    if isinstance(k, Kernel) and str(a) == str(k.value(0, "float32")):
         a = k.argument(0, "float32")  # For a 0 that it can see, LLVM takes two instructions.
     return k.maximum(a, b)
 
@@ -159,6 +167,23 @@ def _floor_divide(a: Value, b: Value) -> Value:
     return k.select(special, a * b, quotient - rounded_up.to(a.dtype))
 
 
+def _fmod(a: Value, b: Value) -> Value:
+    """An fma gives the exact remainder while the quotient is short. The rest is the C library's.
+
+    The rounded quotient can be one too large, which leaves a negative remainder.
+    """
+    k = a.k
+    a, b = k.unify(a, b)
+    x, y = a.intrinsic("fabs"), b.intrinsic("fabs")
+    quotient = (x / y).intrinsic("floor")
+    rest = (0.0 - quotient).intrinsic("fma", y, x)
+    result = k.variable(k.select(rest < 0.0, rest + y, rest).intrinsic("copysign", a))
+    is_long = (quotient >= 2.0 ** np.finfo(a.dtype).nmant) & y.differs(0) | y.equals(math.inf)
+    with k.when(is_long.any()):
+        result.set(k.emit(f"frem {a}, {b.name}", a.dtype, a.lanes))
+    return result.get()
+
+
 def _shift(shift: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     return lambda x, count: shift(x, count & 8 * ITEM_SIZES[x.dtype] - 1)
 
@@ -168,6 +193,7 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
+    "fmod": _fmod,
     "floordiv": _floor_divide,
     "fma": lambda a, b, c: a.intrinsic("fma", b, c),
     "min": lambda a, b: a.k.minimum(a, b),
@@ -186,4 +212,5 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
     "le": operator.le,
     "eq": Value.equals,
     "select": lambda condition, a, b: a.k.select(condition, a, b),
+    "rarely": lambda condition, a, b: a.k.select(condition, a, b),
 }

@@ -19,11 +19,13 @@ from octavo.engines.cpu.primitives import (
     cast,
     hadamard,
     nearest,
+    running_dtype,
     running_sum,
 )
+from octavo.engines.cpu.rare_arms import rare_arms
 from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks, view_strip
 from octavo.program.dims import Dim, ceil_divide
-from octavo.program.expr import CHECKS, REDUCTIONS, Expr, nodes, varying
+from octavo.program.expr import CHECKS, REDUCTIONS, SCANS, Expr, nodes, varying
 from octavo.program.views import ITEM_SIZES
 
 _FEWEST_AT_ONCE = 6
@@ -94,6 +96,8 @@ class _Writer:
         self.k, self.values, self.rows, self.once = k, values, rows, once
         self.numbers = {node: number for number, node in enumerate(nodes(values))}
         self.varying = varying(values, axis)
+        self.rare_arms = rare_arms(values, self.varying)
+        self.put_off = {node for arm in self.rare_arms.values() for node in arm}
         self.levels: dict[Expr, int] = {}
         for node in self.numbers:
             behind = max((self.levels[arg] for arg in node.args), default=0)
@@ -208,7 +212,9 @@ class _Writer:
         scalars = self.scalars([node for node, _ in work if node not in self.varying])
         folds = {node: (GroupPeak if node.op == "peak_group" else Fold)(k, node) for node in group}
         carried = {
-            node: k.variable(k.value(0, node.dtype)) for node, _ in work if node.op == "running_sum"
+            node: k.variable(k.value(0, running_dtype(node)))
+            for node, _ in work
+            if node.op in SCANS
         }
         pairs = enumerate(zip(self.values, self.row.targets, strict=True))
         stores = [(number, pair) for number, pair in pairs if self.stored_in[number] == level]
@@ -218,11 +224,11 @@ class _Writer:
             for node, again in work:
                 if again:
                     values[node] = chunk.load(self.slot(node))
-                elif node in self.varying:
+                elif node in self.varying and node not in self.put_off:
                     if node in carried:
-                        values[node] = running_sum(
-                            values[node.args[0]].spread(CHUNK), carried[node]
-                        )
+                        values[node] = running_sum(node, values[node.args[0]], carried[node])
+                    elif node in self.rare_arms:
+                        values[node] = self.branch(node, values, chunk)
                     else:
                         values[node] = self.compute(node, values, chunk)
                     if node in self.kept:
@@ -247,6 +253,16 @@ class _Writer:
             if number in self.once:
                 k.store(target.start, scalars[value])
         return {node: fold.result() for node, fold in folds.items()}
+
+    def branch(self, node: Expr, values: Mapping[Expr, Value], chunk: Chunk) -> Value:
+        """A `rarely`, whose rare arm is computed only in chunks that need it."""
+        condition, _, usual = node.args
+        result, inside = self.k.variable(values[usual].spread(chunk.lanes)), dict(values)
+        with self.k.when(values[condition].any()):
+            for each in (*self.rare_arms[node], node):
+                inside[each] = self.compute(each, inside, chunk)
+            result.set(inside[node])
+        return result.get()
 
     def compute(self, node: Expr, values: Mapping[Expr, Value], chunk: Chunk | None) -> Value:
         k, args = self.k, [values[arg] for arg in node.args]

@@ -173,9 +173,9 @@ class _Run:
     def pool(self, step: Pool) -> None:
         source = self.array(step.input)
         start = lowest(source.dtype) if step.op == "max" else 0
-        total = np.array(start, total_dtype(step))
+        total = np.array(start, "float64" if step.op == "long_sum" else total_dtype(step))
         for patch in self.taps(step, source, start):
-            if step.op == "sum":
+            if step.op != "max":
                 total = total + patch
             else:
                 total = np.where(patch != patch, patch, maximum(patch, total))  # NaN wins.

@@ -47,7 +47,7 @@ def lowest(dtype: np.dtype) -> float:
 
 def cast(x: np.ndarray, dtype: str) -> np.ndarray:
     """Integers wrap. Floats are truncated and saturate, and NaN gives 0."""
-    if x.dtype.kind != "f" or dtype in ("bool", "float32"):
+    if x.dtype.kind != "f" or np.dtype(dtype).kind in "bf":
         return x.astype(dtype)
     limits = np.iinfo(dtype)
     high, low = x >= float(limits.max + 1), x <= float(limits.min)
@@ -102,6 +102,10 @@ def _hadamard(x: np.ndarray) -> np.ndarray:
     return x
 
 
+def _in_float64(add_up: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    return lambda x: add_up(x.astype(np.float64)).astype(np.float32)
+
+
 def _shift(shift: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
     return lambda x, count: shift(x, count & (8 * x.dtype.itemsize - 1))
 
@@ -111,6 +115,7 @@ PRIMITIVES: dict[str, Callable[..., np.ndarray]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
+    "fmod": np.fmod,
     "floordiv": np.floor_divide,
     "fma": fma,
     "min": minimum,
@@ -130,10 +135,13 @@ PRIMITIVES: dict[str, Callable[..., np.ndarray]] = {
     "le": np.less_equal,
     "eq": np.equal,
     "select": np.where,
+    "rarely": np.where,
     "sum": lambda x: _reduce(x, np.add, 0),
     "product": lambda x: _reduce(x, np.multiply, 1),
     "peak": lambda x: _reduce(x, maximum, lowest(x.dtype)),
     "peak_group": _peak_group,
     "running_sum": _running_sum,
+    "long_sum": _in_float64(lambda x: _reduce(x, np.add, 0)),
+    "long_running_sum": _in_float64(_running_sum),
     "hadamard": _hadamard,
 }

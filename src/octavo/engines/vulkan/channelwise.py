@@ -9,7 +9,7 @@ from octavo.engines.vulkan.access import address, load, validity
 from octavo.engines.vulkan.expressions import Expressions
 from octavo.engines.vulkan.primitives import cast, primitive
 from octavo.engines.vulkan.shader import RUN, Kernel, Workshop, is_multiple
-from octavo.engines.vulkan.teams import Fold, Team, lowest, team_size
+from octavo.engines.vulkan.teams import Fold, Team, adder, lowest, team_size
 from octavo.engines.vulkan.windows import Taps
 from octavo.program.dims import Dim, ceil_divide, fixed, product
 from octavo.program.steps import Pool, Product, total_dtype
@@ -47,7 +47,8 @@ def channelwise_kernel(step: Product | Pool, shop: Workshop) -> Kernel:
         start = lowest(step.input.dtype)
         folds: list[Fold] = [_PoolMaximum(k, "max", dtype, start) for _ in range(width)]
     else:
-        folds = [Fold(k, "add", dtype) for _ in range(width)]
+        op = step.op if isinstance(step, Pool) else "sum"
+        folds = [adder(k, op, dtype) for _ in range(width)]
 
     def visit(tap: Sequence[Dim], is_tap: str = "true") -> None:
         index, inside = taps.at(origin, tap, channel)

@@ -14,6 +14,7 @@ from octavo.engines.vulkan.tuning import Tuning
 from octavo.engines.vulkan.workspace import Workspace, record
 from octavo.errors import OctavoError
 from octavo.program.program import Program, input_buffer
+from octavo.program.steps import expressions, reads, writes
 
 _MOST_PLANS = 256
 
@@ -31,8 +32,9 @@ class VulkanEngine(Engine):
         exact: bool = False,
         tuning: Tuning | None = None,
     ) -> None:
-        self.device = open_device(device)
         super().__init__(program)
+        _refuse_float64(program)
+        self.device = open_device(device)
         self.adapter, self._settings = self.device.adapter, (device, exact, tuning)
         self._plans: dict[Shapes, Plan] = {}
         with self.device.in_use():
@@ -89,14 +91,24 @@ class VulkanEngine(Engine):
         workspace.write(encoder, inputs)
         workspace.clear_unfilled(encoder, plan)
         names = (output.buffer for output in self.program.outputs)
-        reads = [(workspace.buffer(name), x) for name, x in zip(names, outputs, strict=False)]
+        wanted = [(workspace.buffer(name), x) for name, x in zip(names, outputs, strict=False)]
         fault = np.zeros(1, np.int32)
         if workspace.fault:
             encoder.clear_buffer(workspace.fault)
-            reads.append((workspace.fault, fault))
+            wanted.append((workspace.fault, fault))
         record(encoder, commands)
-        self.device.submit(encoder, reads)
+        self.device.submit(encoder, wanted)
         if fault[0]:
             arrays = [x.read() if isinstance(x, DeviceArray) else x for x in inputs]
             step, node = self.executable.checks[~fault[0]]
             raise failed_check(self.program, step, node, arrays, plan.sizes)
+
+
+def _refuse_float64(program: Program) -> None:
+    for step in program.steps:
+        dtypes = {view.dtype for view in reads(step) + writes(step)}
+        if "float64" in dtypes | {node.dtype for node in expressions(step)}:
+            raise OctavoError(
+                f"{step.name or 'The model'} computes in float64, which the Vulkan engine cannot. "
+                'Load it with device="cpu", or quantize a model that needs only float32.'
+            )

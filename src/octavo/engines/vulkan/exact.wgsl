@@ -131,6 +131,24 @@ fn exact_sqrt(a: i32) -> i32 {
   return select(select(select(nearest, a, a >= INFINITY), NAN, a < 0), a, float_abs(a) == 0);
 }
 
+fn shifted_rest(digits: u64, places: i32, divisor: u64) -> u64 {
+  let dividend = digits << u32(clamp(places, 0, 40));
+  return dividend - dividend / divisor * divisor;
+}
+
+// Long division, 40 bits at a time. It has no loop, whose turns lavapipe would count.
+fn float_fmod(a: i32, b: i32) -> i32 {
+  let divisor = u64(max(digits_of(b), 1));
+  let gap = exponent_of(a) - exponent_of(b);
+  var rest = shifted_rest(u64(digits_of(a)), gap, divisor);
+  rest = shifted_rest(shifted_rest(rest, gap - 40, divisor), gap - 80, divisor);
+  rest = shifted_rest(shifted_rest(rest, gap - 120, divisor), gap - 160, divisor);
+  rest = shifted_rest(shifted_rest(rest, gap - 200, divisor), gap - 240, divisor);
+  let exact = wide_rounded(rest, exponent_of(b) - 150) | (a & SIGN);
+  let is_undefined = (float_abs(a) >= INFINITY) | (float_abs(b) == 0) | is_nan(b);
+  return select(select(exact, a, float_abs(a) < float_abs(b)), NAN, is_undefined);
+}
+
 // Whether `estimate` rounds to the same integer as every value within `error` of it.
 fn is_clear_of_ties(estimate: f32, error: f32) -> bool {
   return abs(estimate - round(estimate)) + error < 0.49999;

@@ -1,12 +1,12 @@
 """Decides which float operations must give the CPU's bits, and so are done in integers.
 
-They are those that an integer depends on: a stored integer or bool, an index, or a `floor`. What
-follows a sum of floats is left out, since that sum's order differs from the CPU's anyway.
+They are those that an integer depends on: a stored integer or bool, an index, a `floor` or an
+`fmod`. What follows a sum of floats is left out, since its order differs from the CPU's anyway.
 """
 
 from collections.abc import Sequence
 
-from octavo.program.expr import REDUCTIONS, Expr, nodes
+from octavo.program.expr import REDUCTIONS, SCANS, Expr, nodes
 
 _DEGREE, _LONGEST = 3, 16
 
@@ -18,11 +18,12 @@ def exact_nodes(roots: Sequence[Expr]) -> set[Expr]:
     for node in found:
         if node.dtype == "float32" or from_floats.intersection(node.args):
             from_floats.add(node)
-        is_sum = node in from_floats and node.op in ("total", "running_sum", *REDUCTIONS)
+        is_sum = node in from_floats and node.op in ("total", *SCANS, *REDUCTIONS)
         if is_sum or loose.intersection(node.args):
             loose.add(node)
     ends = [root for root in roots if root.dtype != "float32"]
     ends += [x for x in found if x.op in ("floor", "nearest", "cast") and _rounds_a_float(x)]
+    ends += [x for x in found if x.op == "fmod"]  # It jumps, as `floor` does.
     return set(nodes(end for end in ends if end not in loose))
 
 

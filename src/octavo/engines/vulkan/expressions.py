@@ -6,8 +6,9 @@ from octavo.engines.vulkan.access import address, load, store_run
 from octavo.engines.vulkan.exactness import estimable, exact_nodes, is_operation, is_small
 from octavo.engines.vulkan.primitives import OPERATORS, cast, constant, primitive, wide_parameter
 from octavo.engines.vulkan.shader import RUN, Kernel
+from octavo.engines.vulkan.teams import Fold
 from octavo.program.dims import Dim
-from octavo.program.expr import CHECKS, Expr, nodes
+from octavo.program.expr import CHECKS, SCANS, Expr, nodes
 from octavo.program.steps import Store
 from octavo.program.views import View
 
@@ -50,7 +51,7 @@ class Expressions:
 class Element:
     """The values of the nodes at `point`. Checks count only where `valid` is true.
 
-    `known` has the results of reductions, and `carried` a variable for each running sum.
+    `known` has the results of reductions, and `carried` the total of each running sum.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Element:
         valid: str,
         known: Mapping[Expr, str] | None = None,
         totals: Sequence[str] = (),
-        carried: Mapping[Expr, str] | None = None,
+        carried: Mapping[Expr, Fold] | None = None,
     ) -> None:
         self.expressions, self.k, self.point, self.valid = expressions, expressions.k, point, valid
         self.values, self.totals, self.carried = dict(known or {}), totals, carried or {}
@@ -91,10 +92,9 @@ class Element:
             case "cast":
                 (source,) = node.args
                 return cast(k, args[0], source.dtype, node.dtype, exact and not is_small(source))
-            case "running_sum":
-                total = primitive(k, "add", node.dtype, [k.read(self.carried[node]), args[0]])
-                k.emit(f"{self.carried[node]} = {total};")
-                return total
+        if node.op in SCANS:
+            self.carried[node].add(args[0])
+            return self.carried[node].result()
         if node.op in CHECKS:
             self.check(node, args[0])
             return args[1]

@@ -34,7 +34,7 @@ def wide_parameter(k: Kernel, value: Dim) -> str:
 
 def primitive(k: Kernel, op: str, dtype: str, args: Sequence[str], exact: bool = False) -> str:
     """`dtype` is that of the last argument."""
-    if op == "select":
+    if op in ("select", "rarely"):
         return k.let(f"select({args[2]}, {args[1]}, {args[0]})")
     if dtype != "float32":
         return k.let(_integer(op, dtype, *args))

@@ -12,13 +12,13 @@ from octavo.engines.vulkan.access import address, store, store_run, validity
 from octavo.engines.vulkan.expressions import Element, Expressions
 from octavo.engines.vulkan.primitives import primitive
 from octavo.engines.vulkan.shader import RUN, Kernel, Workshop
-from octavo.engines.vulkan.teams import Fold, Team, team_size
+from octavo.engines.vulkan.teams import Fold, Team, adder, team_size
 from octavo.program.dims import Dim, ceil_divide, product
-from octavo.program.expr import HADAMARD_BLOCK, REDUCTIONS, Expr, nodes, varying
+from octavo.program.expr import HADAMARD_BLOCK, REDUCTIONS, SCANS, Expr, nodes, varying
 from octavo.program.steps import Loop, expressions
 from octavo.program.views import View
 
-_FOLDS = {"sum": "add", "product": "mul", "peak": "max"}
+_FOLDS = {"product": "mul", "peak": "max"}
 _BLOCK = 32  # Of `peak_group`. Its two groups are the lower and the upper halves of the runs.
 
 
@@ -42,7 +42,7 @@ class _Rows:
     ) -> None:
         self.k, self.step, self.expressions = k, step, Expressions(k, step.stores, stored)
         *outer, self.length = step.shape
-        is_serial = any(node.op == "running_sum" for node in self.expressions.nodes)
+        is_serial = any(node.op in SCANS for node in self.expressions.nodes)
         size = 1 if is_serial else team_size(k, self.length, product(outer))
         self.team = Team(k, product(outer), size)
         self.row = k.unravel(self.team.item, outer)
@@ -63,8 +63,8 @@ class _Rows:
         for node in nodes(roots, lambda x: x not in self.varying or x in self.expressions.stored):
             if node not in self.varying:
                 self.steady.value(node)
-            elif node.op == "running_sum":
-                carried[node] = Fold(self.k, "add", node.dtype).variable
+            elif node.op in SCANS:
+                carried[node] = adder(self.k, node.op, node.dtype)
         element = partial(Element, self.expressions, known=self.steady.values, carried=carried)
 
         def run(first: Dim) -> list[Element]:
@@ -75,8 +75,12 @@ class _Rows:
 
     def reduce(self, group: Sequence[Expr]) -> None:
         k, run = self.k, self.start_pass([node.args[0] for node in group])
-        folds = {x: Fold(k, _FOLDS[x.op], x.dtype) for x in group if x.op in _FOLDS}
-        peaks = {x: Fold(k, "max", x.dtype, 0) for x in group if x.op not in _FOLDS}
+        peaks = {x: Fold(k, "max", x.dtype, 0) for x in group if x.op == "peak_group"}
+        folds = {
+            x: Fold(k, _FOLDS[x.op], x.dtype) if x.op in _FOLDS else adder(k, x.op, x.dtype)
+            for x in group
+            if x not in peaks
+        }
         span = _BLOCK if peaks else RUN
         with self.team.share(ceil_divide(self.length, span)) as block:
             halves = {x: [Fold(k, "add", x.dtype) for _ in range(2)] for x in peaks}

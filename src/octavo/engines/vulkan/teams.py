@@ -9,6 +9,7 @@ import numpy as np
 from octavo.engines.vulkan.primitives import constant, primitive, type_of
 from octavo.engines.vulkan.shader import Kernel
 from octavo.program.dims import Dim, ceil_divide
+from octavo.program.expr import LONG_SUMS
 
 _RADIX = 8
 
@@ -76,6 +77,35 @@ class Fold:
     def result(self, team: Team | None = None) -> str:
         own = self.k.read(self.variable)
         return team.join(own, self.dtype, self.combine) if team else own
+
+
+class LongSum(Fold):
+    """A sum of floats that carries each addition's rounding error, in place of float64."""
+
+    def __init__(self, k: Kernel) -> None:
+        super().__init__(k, "add", "float32")
+        self.error = k.var(self.start)
+
+    def add(self, value: str, valid: str = "true") -> None:
+        k = self.k
+        value = k.let(f"select({self.start}, {value}, {valid})")
+        total, error = self._two_sum(k.read(self.variable), value)
+        total, error = self._two_sum(total, self.combine(error, k.read(self.error)))
+        k.emit(f"{self.variable} = {total}; {self.error} = {error};")
+
+    def _two_sum(self, a: str, b: str) -> tuple[str, str]:
+        def minus(x: str, y: str) -> str:
+            return primitive(self.k, "sub", "float32", [x, y])
+
+        total = self.combine(a, b)
+        share = minus(total, a)
+        error = self.combine(minus(a, minus(total, share)), minus(b, share))
+        return total, self.k.let(f"select(0, {error}, float_abs({error}) < INFINITY)")
+
+
+def adder(k: Kernel, op: str, dtype: str) -> Fold:
+    """The running total of the sum or scan `op`."""
+    return LongSum(k) if op in LONG_SUMS else Fold(k, "add", dtype)
 
 
 def lowest(dtype: str) -> float:
