@@ -144,3 +144,12 @@ def test_refusals(refusal, command, message):
 
 def test_a_second_shape_for_one_input_is_refused(refusal):
     assert "two shapes" in refusal("bench text.safetensors --shape 1,4 --shape ids=2,8")
+
+
+def test_profile_replaces_only_what_it_wrote(run, refusal):
+    for _ in range(2):
+        assert run(f"profile text.safetensors {QUICK} --assembly again.s").status == 0
+    for option, name in (("--assembly", "mine.s"), ("-o", "config.json")):
+        Path(name).write_text("# Mine\n")
+        assert "will not be overwritten" in refusal(f"profile absent {option} {name}")
+        assert Path(name).read_text() == "# Mine\n"

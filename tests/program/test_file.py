@@ -150,7 +150,7 @@ file.write_program(program, {str(saved)!r})
 """
     before = saved.read_bytes()
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == -signal.SIGXFSZ if killed else "Cannot save" in done.stderr
+    assert done.returncode == -signal.SIGXFSZ if killed else "Cannot write" in done.stderr
     assert saved.read_bytes() == before
 
 

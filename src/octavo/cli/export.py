@@ -7,10 +7,11 @@ import typer
 from rich.filesize import decimal
 
 import octavo
-from octavo.cli.output import check_writable
 from octavo.cli.terminal import say
 from octavo.errors import OctavoError
+from octavo.interop.onnx.file import ONNX_FILE
 from octavo.program.file import read_program
+from octavo.writing import check_writable
 
 
 def export(
@@ -26,9 +27,9 @@ def export(
     ] = False,
 ) -> None:
     """Write a saved model as ONNX."""
-    check_writable(output, "model.onnx")
-    if output.suffix.lower() != ".onnx":  # So that it cannot be the model, or other weights.
+    if output.suffix.lower() != ".onnx":
         raise OctavoError(f"The name {output} does not end in .onnx. Choose one that does.")
+    check_writable(output, ONNX_FILE)
     read_program(file)  # A bad file is refused before torch is imported, which takes seconds.
     say(f"Exporting {file}")
     octavo.export_onnx(file, output, plain=plain)

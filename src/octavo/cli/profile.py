@@ -6,16 +6,17 @@ from typing import Annotated
 
 import typer
 
-from octavo.cli.output import check_writable
 from octavo.cli.terminal import say, show
 from octavo.cli.timed_inputs import InputOption, check_seconds, choose_inputs
 from octavo.engines.loading import load
 from octavo.errors import OctavoError
 from octavo.profiling.assembly import kernel_assembly
 from octavo.profiling.measure import SECONDS, profile_call
-from octavo.report.profile_files import view_for, write_text
+from octavo.report.profile_files import PROFILE_FILE, view_for
+from octavo.writing import FileKind, check_writable, starts_like, write_file
 
 _ASSEMBLY_ENDINGS = (".s", ".asm")
+_ASSEMBLY_FILE = FileKind("assembly by Octavo", starts_like(rb"# \w+, for \w+\n#   "))
 
 
 def profile(
@@ -58,8 +59,11 @@ def profile(
         raise OctavoError(f"{assembly} is not a name for assembly. End it with .s or .asm.")
     if assembly and device != "cpu":
         raise OctavoError("Only CPU kernels have assembly. Leave out --assembly or --device.")
-    for path in filter(None, [*outputs, assembly]):
-        _check_output(path, [file, *filter(None, [input_file])])
+    sources = [file, *filter(None, [input_file])]
+    for path in outputs:
+        _check_output(path, PROFILE_FILE, sources)
+    if assembly:
+        _check_output(assembly, _ASSEMBLY_FILE, sources)
 
     engine = load(file, device, threads)
     inputs = choose_inputs(engine, input_file, shape or ())
@@ -69,13 +73,11 @@ def profile(
         result.save(path)
         say(f"Wrote {path}")
     if assembly:
-        write_text(assembly, kernel_assembly(engine))
+        write_file(assembly, kernel_assembly(engine).encode(), _ASSEMBLY_FILE)
         say(f"Wrote {assembly}")
 
 
-def _check_output(path: Path, sources: list[Path]) -> None:
-    check_writable(path, f"profile{path.suffix}")
-    if path.exists() and any(
-        os.path.exists(source) and path.samefile(source) for source in sources
-    ):
+def _check_output(path: Path, kind: FileKind, sources: list[Path]) -> None:
+    if os.path.exists(path) and any(os.path.exists(x) and path.samefile(x) for x in sources):
         raise OctavoError(f"{path} is an input of this command. Choose another name.")
+    check_writable(path, kind)

@@ -8,10 +8,11 @@ import typer
 import octavo
 from octavo.cli import subject
 from octavo.cli.inspect import inspect
-from octavo.cli.output import check_model_output
 from octavo.cli.terminal import say
 from octavo.errors import OctavoError
 from octavo.interop.calibration.samples import Arrays, read_samples
+from octavo.program.file import MODEL_FILE
+from octavo.writing import check_writable
 
 
 def quantize(
@@ -29,7 +30,7 @@ def quantize(
     min_sqnr_db: subject.FloorOption = None,
 ) -> None:
     """Quantize a model and save it as one file."""
-    check_model_output(output)
+    check_writable(output, MODEL_FILE)
     chosen = read_samples(calibration, column or (), samples)
     if processor and isinstance(chosen, Arrays):
         raise OctavoError(f"{calibration} holds ready inputs, so leave out --processor.")

@@ -1,11 +1,9 @@
 """One Program in one safetensors file. `docs/file-format.md` describes it."""
 
-import contextlib
 import json
 import os
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -17,15 +15,16 @@ from octavo.program.limits import MOST_HEADER_BYTES
 from octavo.program.program import Program
 from octavo.program.stored import StoredConstants
 from octavo.program.verify import verify
+from octavo.writing import FileKind, check_path, starts_like, write_file
 
 FORMAT_VERSION = 4
+MODEL_FILE = FileKind("an Octavo model", starts_like(rb'.{8}\{"__metadata__":\{"octavo\.'))
 _MALFORMED = (ValueError, TypeError, LookupError, RecursionError, OverflowError)
 _SMALLEST_KEPT_OPEN = 1 << 20
 
 
 def write_program(program: Program, path: str | os.PathLike[str]) -> None:
     """Replace the file at `path` in one step, so that a failure leaves the old one whole."""
-    _check_path(path)
     structure = json.dumps(encode(program), separators=(",", ":"))
     constants = dict(program.constants)
     header = {
@@ -35,36 +34,12 @@ def write_program(program: Program, path: str | os.PathLike[str]) -> None:
     }
     content = save(constants, header)
     _check_header_size(content, f"Cannot save to {path}: the model", "Save it in parts.")
-    target = Path(os.path.realpath(path))
-    draft = target.parent / f".{os.urandom(16).hex()}.tmp"
-    try:
-        if target.exists() and not target.is_file():
-            raise OctavoError(f"Cannot save to {path}: it is not a regular file. Name a file.")
-        try:
-            with draft.open("xb") as file:
-                if target.exists():
-                    draft.chmod(target.stat().st_mode)
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise OctavoError(
-            f"Cannot save to {path}: {error.strerror}. Choose a writable folder with free space."
-        ) from error
-    with contextlib.suppress(OSError):  # So that the new name outlasts a loss of power.
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    write_file(path, content, MODEL_FILE)
 
 
 def read_program(path: str | os.PathLike[str], keep_open: bool = False) -> Program:
     """Read and verify a saved model. With `keep_open`, a large one has `StoredConstants`."""
-    _check_path(path)
+    check_path(path)
     if not os.path.isfile(path):
         raise OctavoError(f"There is no file at {path}. Give the path of a saved Octavo model.")
     try:
@@ -92,13 +67,6 @@ def read_program(path: str | os.PathLike[str], keep_open: bool = False) -> Progr
             f"{path} is damaged or is not an Octavo model ({error}). Copy or save it again."
         ) from error
     return program
-
-
-def _check_path(path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise OctavoError(
-            f"The path is of type {type(path).__name__}. Name the model's file by a str or a Path."
-        )
 
 
 def _check_header_size(start: bytes, subject: str, way_out: str) -> None:

@@ -9,6 +9,7 @@ from octavo.engines.cpu.limits import Level
 from octavo.report import profile_files, profile_page, profile_text
 from octavo.report.decisions import Report
 from octavo.report.tables import counted, duration
+from octavo.writing import write_file
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -159,7 +160,8 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the view that the name's ending asks for: .html, .csv, .json or .trace.json."""
-        profile_files.write_text(path, getattr(self, f"to_{profile_files.view_for(path)}")())
+        text = getattr(self, f"to_{profile_files.view_for(path)}")()
+        write_file(path, text.encode(), profile_files.PROFILE_FILE)
 
     def __str__(self) -> str:
         return "\n".join(map(str, profile_text.parts(self)))

@@ -13,16 +13,25 @@ from typing import TYPE_CHECKING, Any
 from octavo.errors import OctavoError
 from octavo.report.profile_text import shown_name
 from octavo.report.text import printable
+from octavo.writing import FileKind, check_path, starts_like
 
 if TYPE_CHECKING:
     from octavo.report.profile import Profile
 
+_VIEW_STARTS = (
+    rb"<!doctype html>.*: Octavo profile</title>",
+    rb'\{\s*"layer_seconds":',
+    rb'"name","op","precision","reason",',
+    rb'\{"traceEvents": \[[^}]*"args": \{"name": "layers"\}',
+)
+PROFILE_FILE = FileKind("a profile by Octavo", starts_like(b"|".join(_VIEW_STARTS)))
 _VIEWS = {".trace.json": "trace", ".json": "json", ".csv": "csv", ".html": "html", ".htm": "html"}
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _TRACKS = {"layers": 1, "kernels": 2, "phases, each in one piece": 3}
 
 
 def view_for(path: str | os.PathLike[str]) -> str:
+    check_path(path)
     name = "." + Path(path).name.lower()
     for ending, view in _VIEWS.items():
         if name.endswith(ending):
@@ -31,15 +40,6 @@ def view_for(path: str | os.PathLike[str]) -> str:
         f"The name {path} does not say which view to write. "
         "End it with .html, .csv, .json or .trace.json."
     )
-
-
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    try:
-        Path(path).write_bytes(text.encode())
-    except OSError as error:
-        raise OctavoError(
-            f"Cannot write {path}: {error.strerror}. Choose a folder that exists and is writable."
-        ) from error
 
 
 def as_json(profile: "Profile") -> str:

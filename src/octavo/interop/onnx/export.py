@@ -3,9 +3,8 @@
 import json
 import os
 import re
-import tempfile
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,11 +22,13 @@ from octavo.graph.capture.export import quiet
 from octavo.graph.capture.subject import plain_inference
 from octavo.graph.stage import stage_of
 from octavo.interop.extras import require_extra
+from octavo.interop.onnx.file import replacing_export
 from octavo.interop.onnx.rewrite import in_onnx_terms
 from octavo.program import dims
 from octavo.program.file import read_program
 from octavo.program.input_sizes import read_sizes
 from octavo.program.interface import Interface
+from octavo.writing import check_path
 
 OPSET = 20  # The first with Gelu.
 _FACTS = ("source", "labels")
@@ -43,25 +44,17 @@ def export_onnx(model: Any, path: str | os.PathLike[str], *, plain: bool = False
     `plain`, each is a bare Q/DQ pattern, which such CPUs can get wrong.
     """
     require_extra("onnx", "onnxscript", "ONNX export")
-    if not isinstance(path, str | os.PathLike):
-        raise OctavoError(f"The path is of type {type(path).__name__}. Give a str or a Path.")
+    check_path(path)
     both_exist = isinstance(model, str | os.PathLike) and all(map(os.path.exists, (model, path)))
     if both_exist and os.path.samefile(model, path):
         raise OctavoError(f"{path} is the model to export. Choose another name.")
     reference, interface, metadata = _reference_of(quantized_network(model))
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise OctavoError(f"Cannot write {path}: it is not a regular file. Name a file.")
-    try:
-        # Made beside the target and moved once it is whole, so that a failure leaves the old file.
-        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
-            _write(in_onnx_terms(reference, plain), interface, metadata, Path(folder, target.name))
-            for file in sorted(Path(folder).iterdir(), reverse=True):  # Over 2 GB, it is two files.
-                file.replace(target.with_name(file.name))
-    except OSError as error:
-        raise OctavoError(
-            f"Cannot write {path}: {error.strerror}. Choose a writable folder with free space."
-        ) from error
+    import onnx
+
+    with _as_refusal():
+        exported = _translate(in_onnx_terms(reference, plain), interface, metadata)
+        with replacing_export(path, exported) as draft:
+            onnx.checker.check_model(draft)
 
 
 def _reference_of(model: Any) -> tuple[GraphModule, Interface, Mapping[str, Any]]:
@@ -83,30 +76,33 @@ def _reference_of(model: Any) -> tuple[GraphModule, Interface, Mapping[str, Any]
     return model.reference, model.reference.interface, model.metadata
 
 
-def _write(
-    graph: GraphModule, interface: Interface, metadata: Mapping[str, Any], path: Path
-) -> None:
-    import onnx
+def _translate(graph: GraphModule, interface: Interface, metadata: Mapping[str, Any]) -> Any:
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
+    with quiet(), plain_inference():
+        exported: Any = torch.onnx.export(
+            graph.eval(),
+            _example(graph, interface),
+            input_names=[each.name for each in interface.inputs],
+            output_names=_output_names(interface),
+            dynamic_shapes=tuple(_free_axes(each.shape) for each in interface.inputs),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    ClearMetadataAndDocStringPass()(exported.model)  # Tracebacks, with this machine's paths.
+    for name in _FACTS:
+        if fact := metadata.get(name):
+            text = fact if isinstance(fact, str) else json.dumps(fact)
+            exported.model.metadata_props[name] = text
+    return exported
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    import onnx
+
     try:
-        with quiet(), plain_inference():
-            exported: Any = torch.onnx.export(
-                graph.eval(),
-                _example(graph, interface),
-                input_names=[each.name for each in interface.inputs],
-                output_names=_output_names(interface),
-                dynamic_shapes=tuple(_free_axes(each.shape) for each in interface.inputs),
-                opset_version=OPSET,
-                verbose=False,
-            )
-        ClearMetadataAndDocStringPass()(exported.model)  # Tracebacks, with this machine's paths.
-        for name in _FACTS:
-            if fact := metadata.get(name):
-                text = fact if isinstance(fact, str) else json.dumps(fact)
-                exported.model.metadata_props[name] = text
-        exported.save(path)
-        onnx.checker.check_model(path)
+        yield
     except (torch.onnx.OnnxExporterError, onnx.checker.ValidationError) as error:
         cause: BaseException = error
         while cause.__cause__:
