@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from octavo import OctavoError
@@ -35,6 +37,18 @@ def read(tmp_path):
         ("a.csv", TSV),
         ("a.tsv", TSV),
         ("a.tsv", CSV.replace(",", "\t").replace("Hello\t", "Hello,")),
+        ("a.txt", TSV),
+        ("a.dat", "Reviews\nExported today\nBy me\nPage 1\n\n" + TSV.upper()[:8] + TSV[8:]),
+        ("a.txt", CSV),
+        ("a.txt", "\n".join(["Text", *TEXTS])),
+        ("a.txt", JSONL),
+        ("a.txt", json.dumps(TEXTS, indent=2)),
+        ("a.json", json.dumps({"id": [1, 2, 3], "text": TEXTS}, indent=2)),
+        ("a.json", json.dumps({"text": dict(enumerate(TEXTS))})),
+        ("a.json", json.dumps({n: {"text": x} for n, x in enumerate(TEXTS)}, indent=2)),
+        ("a.json", json.dumps({"sentences": TEXTS}, indent=2)),
+        ("a.json", json.dumps({"version": 1, "data": [{"text": x} for x in TEXTS]}, indent=2)),
+        ("a.jsonl", "\n".join(json.dumps({"text": x}, indent=2) for x in TEXTS)),
         ("a.jsonl", JSONL),
         ("a.ndjson", "\ufeff\n" + JSONL.replace("text", "Text") + '{"text": null}\n'),
         ("a.json", JSONL),
@@ -52,6 +66,25 @@ def test_columns_are_chosen_by_name_or_by_number(read):
     assert read("a.txt", "q\ta\nwhy\tbecause\n", "a") == [("because",)]
     assert read("a.csv", "1;one, two\n2;three\n", "2") == [("one, two",), ("three",)]
     assert read("a.csv", "one\ntwo, three\nfour\n", "1") == [("one",), ("two, three",), ("four",)]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Well, yes", "No, thanks", "One; two", "Three; four, five"],
+        ["It cost 1,000", "It cost 2,500", "It cost 3,000"],
+        ["Pictures, text, and sound", "A second line", "A third"],
+        ["\tindented", "\tas well", "a stray\ttab", '"An open quote', "[Music] plays"],
+        ['["Hello", she said]  and left', "{curly}"],
+    ],
+)
+def test_prose_is_not_taken_for_a_table_or_for_json(read, lines):
+    assert read("a.txt", "\n".join(lines)) == [(line.strip(),) for line in lines]
+
+
+def test_an_indented_object_is_one_record_or_its_columns(read):
+    assert read("a.json", json.dumps({"id": 1, "text": "one"}, indent=2)) == [("one",)]
+    assert read("a.json", '{"q": ["why"], "a": ["because"]}', "q", "a") == [("why", "because")]
 
 
 def test_a_quote_in_a_tsv_file_swallows_no_rows(read):
@@ -72,6 +105,7 @@ def test_samples_are_spread_over_the_file(read):
     ("name", "content", "columns", "message"),
     [
         ("a.txt", " \n\n", (), "holds no text"),
+        ("a.txt", "id\ttext\n", (), "holds no text"),
         ("a.csv", "", (), "holds no text"),
         ("a.csv", "id,text\n", (), "holds no text"),
         ("a.txt", "Café".encode("cp1252"), (), "not UTF-8"),
@@ -84,6 +118,12 @@ def test_samples_are_spread_over_the_file(read):
         ("a.csv", "id,text\n1,Hello, world\n", (), "line 2, does not have the table's 2 columns"),
         ("a.csv", "text,id\ngood,1\nExported today\n", (), "line 3"),
         ("a.csv", 'id,text\n1,fine\n2,"open\n3,lost\n', (), "quote after line 2"),
+        ("a.txt", "good film\t1\nbad, bad\t0\n", (), r"NUMBER \(1 to 2\).* by tabs"),
+        ("a.txt", "review;stars\ngood, very;5\nbad;1\n", (), "It has 'review', 'stars'"),
+        ("a.json", '{\n"body": "x",\n"tags": ["a"]\n}', (), "It has 'body', 'tags'"),
+        ("a.json", '{\n"text": [\n"x",\n]\n}', (), "line [34], is not valid JSON"),
+        ("a.json", '{"q": ["x"], "a": []}', ("q", "a"), "q has 1 and a has 0"),
+        ("a.jsonl", '{"text": "x"\n' + JSONL, (), "line 1, is not valid JSON"),
         ("a.jsonl", JSONL + "{oops}\n", (), "line 4, is not valid JSON"),
         ("a.jsonl", JSONL + '{"body": "x"}\n', (), "line 4, has no column named 'text'"),
         ("a.jsonl", '{"text": ["x"]}\n', (), "where a text should be"),

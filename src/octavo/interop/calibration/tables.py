@@ -28,9 +28,33 @@ class Row(NamedTuple):
         return sum(1 for cell in self.cells if cell)
 
 
+def table_separator(content: str) -> str | None:
+    """The separator, if a file whose name does not say so is a table and not one text a line."""
+    return next((x for x in SEPARATORS if _has_columns(content, x)), None)
+
+
+def _has_columns(content: str, separator: str) -> bool:
+    rows = _top_rows(content, separator)
+    for place, row in enumerate(rows):
+        if row.filled > 1 and find_columns(row.cells, ()):
+            as_wide = [x for x in rows[place:] if len(x.cells) >= row.filled]
+            return separator == "\t" or _are_most(as_wide, rows[place:])
+    split = [row for row in rows if row.filled > 1]
+    if separator != "\t" and split:  # As punctuation, it is before a space or within a number.
+        lines, mark = content.split("\n", split[-1].line), re.escape(separator)
+        between_cells = re.compile(rf"\D{mark}\S|{mark}[^\s\d]")
+        split = [row for row in split if between_cells.search(lines[row.line - 1])]
+    widths = [len(row.cells) for row in split]
+    commonest = max(widths, key=widths.count, default=0)
+    return _are_most([row for row in split if len(row.cells) == commonest], rows)
+
+
+def _are_most(some: list[Row], rows: list[Row]) -> bool:
+    return len(some) > max(1, len(rows) / 2)
+
+
 def read_table(content: str, columns: Sequence[str], path: Path) -> Iterator[list[str]]:
     """The chosen cells of each row. Columns given by number mean a table with no header."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
     tops = {separator: _top_rows(content, separator) for separator in SEPARATORS}
     by_number = bool(columns) and all(column.isdecimal() for column in columns)
     headers = [
@@ -99,6 +123,7 @@ def _all_rows(content: str, separator: str, path: Path) -> list[Row]:
 
 def _rows(content: str, separator: str, **dialect: Any) -> Iterator[Row]:
     """The rows that are not blank."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
     lines = map(re.Match.group, re.finditer(r"[^\n]*\n|[^\n]+", content))  # With no copy.
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
     for cells in reader:
