@@ -1,11 +1,9 @@
 """Trace a model with torch.export, and keep what the trace assumed about sizes."""
 
-import io
-import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,6 +22,7 @@ from octavo.graph.capture.formulas import Translator
 from octavo.graph.capture.resize import Axis
 from octavo.graph.capture.stand_ins import stand_ins
 from octavo.graph.capture.subject import Subject, plain_inference
+from octavo.graph.capture.tracing import is_tracing, quiet
 from octavo.graph.capture.values import describe
 from octavo.program import dims
 from octavo.program.dims import Condition, Dim, Shape
@@ -172,6 +171,8 @@ def _recording(branches: dict[Any, str]) -> Iterator[None]:
 
     def record(test: Any) -> bool:
         fact, outcome = test.node.expr, decide(test)
+        if not is_tracing():
+            return outcome
         frame: Any = sys._getframe(1)
         while frame.f_code.co_filename == torch.__file__:  # SymInt.__bool__, or torch._assert.
             frame = frame.f_back
@@ -182,18 +183,6 @@ def _recording(branches: dict[Any, str]) -> Iterator[None]:
 
     with patch.object(torch.SymBool, "__bool__", record):
         yield
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Export logs its own internals, and prints the partial graph when it fails."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def _why(error: Exception) -> str:

@@ -12,6 +12,7 @@ from torch.fx import Interpreter, Node, traceback
 from torch.utils import _pytree as pytree
 
 from octavo.graph.capture.calls import with_signature
+from octavo.graph.capture.tracing import is_tracing
 
 _ORIGIN = "octavo_module_stack"
 
@@ -20,6 +21,8 @@ class ReplayedModel(nn.Module):
     """Runs a graph that was traced before, and passes its module paths on to the next trace."""
 
     def replay(self, graph: nn.Module, values: Sequence[Any]) -> Any:
+        if not is_tracing():  # The annotations are global, and another thread may be tracing.
+            return Interpreter(graph).run(*values)
         with traceback.preserve_node_meta():
             return _Annotating(graph).run(*values)
 

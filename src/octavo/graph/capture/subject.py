@@ -1,7 +1,6 @@
 """The model under capture: a private copy, called with flat tensors."""
 
 import copy
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +13,8 @@ from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Call, Forward
 from octavo.graph.capture.errors import summary
 from octavo.graph.capture.exported import ExportedModel
+from octavo.graph.capture.noise import repeatable_noise
+from octavo.graph.capture.silence import without_warnings
 from octavo.graph.capture.values import own_copy
 from octavo.program.signature import Signature
 from octavo.program.structure import Slot, put_together
@@ -80,16 +81,13 @@ def copy_module(
 
 @contextmanager
 def plain_inference() -> Iterator[None]:
-    """Run without gradients, fused attention or warnings, and leave the random state alone."""
-    fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            with warnings.catch_warnings(action="ignore"):
-                yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+    """Run without gradients or warnings, and with the same random numbers at each entry.
+
+    Other threads notice none of that. The mode that watches for draws also keeps PyTorch's
+    attention layers off their fused path.
+    """
+    with torch.inference_mode(False), torch.no_grad(), repeatable_noise(), without_warnings():
+        yield
 
 
 def without_cache(model: nn.Module, call: Call, result: Any) -> Call:
