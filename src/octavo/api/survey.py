@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from octavo.api.assembly import Assembly
+from octavo.api.multiply_adds import MultiplyAdds
 from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Call
 from octavo.graph.capture.probes import close, tolerated_noise
@@ -18,9 +17,14 @@ from octavo.graph.capture.subject import copy_module, plain_inference, run_float
 from octavo.report.decisions import LayerReport
 
 _MOST_CALLS = 8
-_aten = torch.ops.aten
-_PRODUCTS = (_aten.mm, _aten.addmm, _aten.convolution, _aten._convolution)
-_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+_LAYERS = (
+    nn.Linear,
+    nn.Bilinear,
+    nn.modules.conv._ConvNd,
+    nn.RNNBase,
+    nn.RNNCellBase,
+    nn.MultiheadAttention,
+)
 
 
 def agrees_with_float(assembly: Assembly, calls: Sequence[Call]) -> bool:
@@ -42,24 +46,20 @@ def agrees_with_float(assembly: Assembly, calls: Sequence[Call]) -> bool:
 
 def weigh(assembly: Assembly, calls: Sequence[Call]) -> None:
     """Count the multiply-adds of each variant and of the code around them, on the same calls."""
-    counter = FlopCounterMode(display=False)
+    counter = MultiplyAdds()
     counts: Counter[nn.Module] = Counter()
 
-    def total() -> int:
-        flops = counter.get_flop_counts().get("Global", {})
-        return sum(flops.get(op, 0) for op in _PRODUCTS) // 2
-
     def count(variant: nn.Module, call: Call) -> Any:
-        before = total()
+        before = counter.total
         result = variant(*call.args, **call.kwargs)
-        counts[variant] += total() - before
+        counts[variant] += counter.total - before
         return result
 
     trial = assembly.watched(count)
     with plain_inference(), counter:
         for call in calls[:_MOST_CALLS]:
             trial(*call.args, **call.kwargs)
-        rest = total() - counts.total()
+        rest = counter.total - counts.total()
     assembly.layout = replace(
         assembly.layout,
         multiply_adds=tuple(counts[variant] for variant in assembly.variants()),
