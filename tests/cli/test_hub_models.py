@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from tiny_hub import bert
 
 import octavo
 from benchmarks.scoring import sqnr_db
@@ -91,6 +94,43 @@ def test_an_incomplete_folder_is_refused(refusal, classifier, photos):
     assert "Cannot load the model tiny" in refusal(command)
 
 
+@pytest.fixture
+def sentence_model(run):
+    save_text_model(bert(transformers.BertModel))
+    parts = modules.Transformer("tiny", max_seq_length=20), modules.Pooling(32, "max")
+    parts += modules.Dense(32, 16), modules.Normalize()
+    options = {"prompts": {"query": "bad "}, "default_prompt_name": "query", "truncate_dim": 12}
+    (model := SentenceTransformer(modules=parts, **options)).save("sentences")
+    return model
+
+
+def test_a_sentence_model_gives_its_embedding_after_the_networks_outputs(run, sentence_model):
+    made = run("quantize sentences --calibration pairs.csv -o x")
+    assert "up to 20 tokens" in made.out
+    assert "prompt: 'bad '" in made.out
+    texts = ["good film", "very very bad film"]
+    tokens = sentence_model.preprocess(texts, prompt="bad ")
+    inputs = [tokens[name] for name in ("input_ids", "attention_mask", "token_type_ids")]
+    outputs = octavo.load("x")(*(x.numpy() for x in inputs))
+    with torch.no_grad():
+        expected = dict(sentence_model[0].model(*inputs))
+    expected["sentence_embedding"] = sentence_model.encode(texts)
+    assert list(outputs) == ["last_hidden_state", "pooler_output", "sentence_embedding"]
+    for name, values in outputs.items():
+        assert sqnr_db([np.asarray(expected[name])], [values]) > 20
+    assert "sentence_embedding" in run("compare sentences x --data pairs.csv").out
+
+
+def test_a_sentence_model_that_no_file_can_hold_is_refused(refusal, sentence_model):
+    command = "quantize sentences --calibration pairs.csv -o x"
+    sentence_model[1].include_prompt = False
+    sentence_model.save("sentences")
+    assert "leaves its prompt out" in refusal(command)
+    listing = Path("sentences/modules.json")
+    listing.write_text(json.dumps([*json.loads(listing.read_text()), {"type": "custom.Head"}]))
+    assert "custom.Head, and code from a repository is never run" in refusal(command)
+
+
 def test_minilm_from_the_hub(run):
     shutil.copy(DEMO_TEXT, "sentences.txt")
     made = run(f"quantize {MINILM} --calibration sentences.txt --samples 32 -o x")
@@ -103,3 +143,5 @@ def test_minilm_from_the_hub(run):
         expected = transformers.AutoModel.from_pretrained(MINILM)(**tokens).last_hidden_state
     states, real = octavo.load("x")(**tokens)["last_hidden_state"], tokens["attention_mask"] == 1
     assert sqnr_db([expected[real].numpy()], [states[real].numpy()]) > 20
+    embeddings = octavo.load("x")(**tokens)["sentence_embedding"].numpy()
+    assert sqnr_db([SentenceTransformer(MINILM).encode(texts)], [embeddings]) > 20

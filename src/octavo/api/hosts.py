@@ -12,6 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from octavo.api.quantized import QuantizedModel
+from octavo.api.sentence_files import check_network_is_all, save_sentence_model
+from octavo.api.sentence_networks import (
+    EVERY_LAYER,
+    OWN_OUTPUT,
+    SentenceNetwork,
+    check_transformer,
+    is_sentence_model,
+    tensors_of,
+)
 from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Call
 from octavo.graph.capture.errors import summary
@@ -19,9 +28,7 @@ from octavo.graph.capture.subject import copy_module
 from octavo.graph.capture.traits import is_instance
 
 _BATCH_SIZE = 8
-_OWN = "transformer_output"  # For where a later module writes to the same name.
-_EVERY_LAYER = "all_layer_embeddings"
-_SENTENCE_CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
+_SentenceNetwork = SentenceNetwork  # Its name in earlier pickles.
 
 
 class Hosted(NamedTuple):
@@ -37,7 +44,7 @@ def open_host(model: Any, samples: Any) -> Hosted:
     if is_instance(model, "transformers.pipelines.base", "Pipeline"):
         batches = _pipeline_calls(model, samples)
         return Hosted(model.model, batches, partial(_pipeline_around, model))
-    if _is_sentence_model(model) and not _are_features(samples):
+    if is_sentence_model(model) and not _are_features(samples):
         return _open_sentence_model(model, samples)
     return Hosted(model, samples, lambda fast: fast)
 
@@ -46,7 +53,15 @@ def quantized_network(fast: Any) -> Any:
     """The network within what `quantize` returned."""
     if is_instance(fast, "transformers.pipelines.base", "Pipeline"):
         return fast.model
-    return getattr(fast[0], "model", fast) if _is_sentence_model(fast) else fast
+    return getattr(fast[0], "model", fast) if is_sentence_model(fast) else fast
+
+
+def network_for_file(fast: Any) -> Any:
+    """The same, which must do all that its host does to the tokens."""
+    network = quantized_network(fast)
+    if is_sentence_model(fast) and isinstance(network, QuantizedModel):
+        check_network_is_all(fast)
+    return network
 
 
 def _in_batches(samples: Any) -> Iterator[list[Any]]:
@@ -95,10 +110,6 @@ def _pipeline_around(pipeline: Any, fast: QuantizedModel) -> Any:
     return twin
 
 
-def _is_sentence_model(model: Any) -> bool:
-    return any(is_instance(model, "sentence_transformers", name) for name in _SENTENCE_CLASSES)
-
-
 def _are_features(samples: Any) -> bool:
     """Whether the batches are tokenized already, for `forward` and not for `encode`."""
     first = samples[0] if isinstance(samples, list | tuple) and samples else samples
@@ -106,15 +117,10 @@ def _are_features(samples: Any) -> bool:
 
 
 def _open_sentence_model(model: Any, samples: Any) -> Hosted:
-    if type(model[0]).__name__ != "Transformer" or model.backend != "torch":
-        raise OctavoError(
-            f"The {type(model).__name__} starts with a {type(model[0]).__name__} on the "
-            f'"{model.backend}" back end, but Octavo quantizes a Transformer on "torch". Load it '
-            "so, or quantize the networks in it one by one."
-        )
+    check_transformer(model)
     if isinstance(model[0].model, QuantizedModel):
         raise OctavoError("The model is quantized already. Give the float model that it came from.")
-    network = _SentenceNetwork(model)
+    network = SentenceNetwork(model)
 
     def batches() -> Iterator[dict[str, Tensor]]:
         prompt = model.prompts.get(model.default_prompt_name)
@@ -124,56 +130,24 @@ def _open_sentence_model(model: Any, samples: Any) -> Hosted:
             except Exception as error:
                 raise _refusal(model, batch[0], error) from error
             network.settings.update({k: x for k, x in features.items() if not torch.is_tensor(x)})
-            yield _tensors(features)
+            yield tensors_of(features)
 
     return Hosted(network, batches(), partial(_sentence_model_around, model))
-
-
-class _SentenceNetwork(nn.Module):
-    """From token ids to the transformer's output and the model's, with the model's module paths."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        for name, module in model.named_children():
-            self.add_module(name, module)
-        self.config = model[0].config
-        self.settings: dict[str, Any] = {}
-        self._is_pooled = len(model) > 1 and type(model[1]).__name__ == "Pooling"
-        self._results = ["sentence_embedding", "scores"]
-        if any(type(module).__name__ == "WeightedLayerPooling" for module in model):
-            self._results.append(_EVERY_LAYER)
-
-    def forward(self, **tensors: Tensor) -> dict[str, Tensor]:
-        first: Any
-        first, *others = self.children()
-        features, name = first(self.settings | tensors), first.module_output_name
-        if self._is_pooled and "attention_mask" in tensors:
-            # Pooling reads no padding. With zeros there, the engine can skip those rows.
-            is_token = tensors["attention_mask"].bool()[..., None]
-            features[name] = torch.where(is_token, features[name], 0.0)
-        tokens = features[name]
-        for module in others:
-            features = module(features)
-        results = {x: features[x] for x in self._results if x in features}
-        return results | {_OWN if others and name in results else name: tokens}
 
 
 def _sentence_model_around(model: Any, fast: QuantizedModel) -> Any:
     """The modules after the transformer stay, since prompts and options act on them."""
     twin: Any = copy_module(model, replacing={model[0].model: fast})
     vars(twin[0])["forward"] = partial(_run_transformer, twin[0])
-    vars(twin).update(report=fast.report, save=fast.save, save_pretrained=fast.save_pretrained)
+    vars(twin).update(report=fast.report, save_pretrained=fast.save_pretrained)
+    vars(twin)["save"] = partial(save_sentence_model, twin)
     return twin.cpu().eval()
 
 
 def _run_transformer(transformer: Any, features: Any, **options: Any) -> Any:
     name = transformer.module_output_name
-    outputs = transformer.model(**_tensors(features), **options)
-    features[name] = outputs.get(_OWN, outputs[name])
-    if _EVERY_LAYER in outputs:
-        features[_EVERY_LAYER] = outputs[_EVERY_LAYER]
+    outputs = transformer.model(**tensors_of(features), **options)
+    features[name] = outputs.get(OWN_OUTPUT, outputs[name])
+    if EVERY_LAYER in outputs:
+        features[EVERY_LAYER] = outputs[EVERY_LAYER]
     return features
-
-
-def _tensors(features: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {name: value for name, value in features.items() if torch.is_tensor(value)}

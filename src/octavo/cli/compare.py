@@ -60,7 +60,7 @@ def compare(
         return make_batches(source, encoder, len(chosen))
 
     say(f"Loading {model}")
-    source = load_model(model, processor)
+    source = load_model(model, processor, pooled=not fast or "text" in fast.program.metadata)
     if not fast:
         fast = octavo.quantize(
             source.model, batches("Calibrating", typical), min_sqnr_db=min_sqnr_db

@@ -34,6 +34,7 @@ def _overview(program: Program, file: Path) -> Table:
         "File": [f"{file} ({decimal(file.stat().st_size)}, {len(program.steps)} steps)"],
         "Source": [metadata.get("source", "")],
         "Calibration": [metadata.get("calibration", "")],
+        "Text": _settings(metadata.get("text")),
         "Inputs": (_tensor(x.name, x.dtype, x.shape) for x in interface.inputs),
         "Outputs": (_tensor(name, x.dtype, x.shape) for name, x in outputs),
         "Labels": [_labels(metadata.get("labels"))],
@@ -53,6 +54,10 @@ def _tensor(name: str, dtype: str, shape: Shape) -> str:
         for axis, size in enumerate(shape)
     )
     return f"{name}: {dtype} [{', '.join(sizes)}]"
+
+
+def _settings(settings: object) -> list[str]:
+    return [f"{name}: {x!r}" for name, x in settings.items()] if isinstance(settings, dict) else []
 
 
 def _labels(labels: object) -> str:

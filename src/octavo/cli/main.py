@@ -1,5 +1,6 @@
 """The `octavo` command. Each subcommand has a file, and imports torch only once it needs it."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -49,6 +50,8 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="octavo")
     except OctavoError as error:

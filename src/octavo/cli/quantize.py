@@ -48,5 +48,7 @@ def quantize(
     batches = make_batches(source, encoder, len(chosen))
     fast = octavo.quantize(source.model, batches, min_sqnr_db=min_sqnr_db)
     fast.metadata.update(source=source.name, calibration=calibrated_on, labels=list(source.labels))
+    if source.text_settings:
+        fast.metadata["text"] = source.text_settings
     fast.save(output)
     inspect(output)

@@ -9,7 +9,7 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.interop.calibration.images import normalized_pixels, open_image
 from octavo.interop.calibration.samples import Arrays, Images, Samples, Texts
-from octavo.interop.models.hub import load_image_processor, load_tokenizer
+from octavo.interop.models.hub import load_image_processor, load_tokenizer, ready_for_batches
 from octavo.interop.models.source import ModelSource
 
 MAX_TOKENS = 512
@@ -64,14 +64,17 @@ def _tokenizer(texts: Texts, source: ModelSource) -> Encoder:
             f"{source.name} has no tokenizer to read text with. Name one with --processor, "
             "or give token ids in an .npz file."
         )
-    tokenizer, config = load_tokenizer(source.processor), getattr(source.model, "config", None)
+    tokenizer = load_tokenizer(source.processor) if source.tokenizer is None else source.tokenizer
+    tokenizer = ready_for_batches(tokenizer, source.processor)
+    config, prompt = getattr(source.model, "config", None), source.text_settings.get("prompt", "")
     positions = getattr(config, "max_position_embeddings", None) or MAX_TOKENS
     length = source.fixed_size(1) or min(MAX_TOKENS, tokenizer.model_max_length, positions)
     generates = hasattr(source.model, "generate") and getattr(config, "is_encoder_decoder", False)
     start = getattr(config, "decoder_start_token_id", None) if generates else None
 
     def encode(rows: slice) -> dict[str, Any]:
-        columns = map(list, zip(*texts.rows[rows], strict=True))
+        prompted = ((prompt + first, *rest) for first, *rest in texts.rows[rows])
+        columns = map(list, zip(*prompted, strict=True))
         padding = "max_length" if source.fixed_size(1) else "longest"
         arrays = dict(
             tokenizer(

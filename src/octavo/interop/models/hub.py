@@ -11,16 +11,22 @@ from octavo.graph.capture.errors import summary
 from octavo.interop.extras import require_hub_extra
 from octavo.interop.models.source import ModelSource
 
+OTHER_MODEL = "Check the name and the connection, or load it yourself in a module:function."
+_OTHER_PROCESSOR = "Name another with --processor, or give ready inputs in an .npz file."
+
 
 def load_hub_model(name: str) -> Any:
     """The model as the class that it was saved from, so that it keeps its head."""
-    way_out = "Check the name and the connection, or load it yourself in a module:function."
-    with _loading(f"the model {name}", way_out) as transformers:
+    with loading(f"the model {name}", OTHER_MODEL) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        saved_as = (config.architectures or ["AutoModel"])[0]
-        model, loaded = getattr(transformers, saved_as).from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
+        return load_whole(getattr(transformers, (config.architectures or ["AutoModel"])[0]), name)
+
+
+def load_whole(kind: Any, name: str, **options: Any) -> Any:
+    """The model as a `kind`, with no weight left random."""
+    model, loaded = kind.from_pretrained(
+        name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
+    )
     # Speech models are saved without the vector that masks frames in training.
     missing = sorted(key for key in loaded["missing_keys"] if "masked_spec_embed" not in key)
     if missing and all(key.startswith("pooler.") for key in missing):
@@ -42,8 +48,11 @@ def hub_source(model: Any, name: str) -> ModelSource:
 
 
 def load_tokenizer(name: str) -> Any:
-    with _loading(f"a tokenizer from {name}", _OTHER_PROCESSOR) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    with loading(f"a tokenizer from {name}", _OTHER_PROCESSOR) as transformers:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def ready_for_batches(tokenizer: Any, name: str) -> Any:
     # With no files to read, transformers makes a tokenizer that knows no word.
     if not set(tokenizer.get_vocab()) - {*tokenizer.all_special_tokens, "\u2581"}:
         raise OctavoError(f"{name} has no tokenizer files. {_OTHER_PROCESSOR}")
@@ -53,15 +62,12 @@ def load_tokenizer(name: str) -> Any:
 
 
 def load_image_processor(name: str) -> Any:
-    with _loading(f"an image processor from {name}", _OTHER_PROCESSOR) as transformers:
+    with loading(f"an image processor from {name}", _OTHER_PROCESSOR) as transformers:
         return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
 
-_OTHER_PROCESSOR = "Name another with --processor, or give ready inputs in an .npz file."
-
-
 @contextmanager
-def _loading(what: str, way_out: str) -> Iterator[Any]:
+def loading(what: str, way_out: str) -> Iterator[Any]:
     require_hub_extra("transformers", f"Loading {what}")
     import transformers
 
@@ -69,6 +75,8 @@ def _loading(what: str, way_out: str) -> Iterator[Any]:
     transformers.logging.disable_progress_bar()
     try:
         yield transformers
+    except OctavoError:
+        raise
     except ImportError as error:
         raise OctavoError(f"Cannot load {what}. {' '.join(str(error).split())}") from error
     except Exception as error:  # Its loaders raise errors of many kinds, from several libraries.

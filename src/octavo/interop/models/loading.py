@@ -15,10 +15,12 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from octavo.api.sentence_networks import is_sentence_model
 from octavo.errors import OctavoError
 from octavo.graph.capture.errors import summary
 from octavo.graph.capture.traits import is_pretrained
 from octavo.interop.models.hub import hub_source, load_hub_model
+from octavo.interop.models.sentence import load_sentence_model, sentence_source
 from octavo.interop.models.source import ModelSource
 
 _FUNCTION = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<function>[\w.]+)")
@@ -27,31 +29,40 @@ _FILE_SUFFIXES = (".pt2", ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".onnx
 _KINDS = "Give a hub name or folder, a .pt2 file from torch.export.save, or module:function."
 
 
-def load_model(name: str, processor: str | None = None) -> ModelSource:
-    """`processor` names a tokenizer or image processor to use in place of the model's own."""
-    source = _load(name)
-    return replace(source, processor=processor) if processor else source
+def load_model(name: str, processor: str | None = None, pooled: bool = True) -> ModelSource:
+    """`processor` names a tokenizer or image processor to use in place of the model's own.
+
+    Unless `pooled`, a sentence model from a hub is only its transformer.
+    """
+    source = _load(name, pooled)
+    return replace(source, processor=processor, tokenizer=None) if processor else source
 
 
-def _load(name: str) -> ModelSource:
+def _load(name: str, pooled: bool) -> ModelSource:
     if os.path.isfile(name):
         if not name.lower().endswith(".pt2"):
             raise OctavoError(f"Octavo cannot build a model from the file {name}. {_KINDS}")
         return _describe(_load_exported(name), Path(name).name)
     if os.path.isdir(name):
-        if not os.path.isfile(Path(name, "config.json")):
+        if not any(os.path.isfile(Path(name, x)) for x in ("config.json", "modules.json")):
             raise OctavoError(f"The folder {name} has no config.json. {_KINDS}")
-        return hub_source(load_hub_model(name), Path(os.path.abspath(name)).name)
+        return _describe(_load_from_hub(name, pooled), Path(os.path.abspath(name)).name)
     if found := _FUNCTION.fullmatch(name):
         return _describe(_call_function(found["module"], found["function"]), Path(name).name)
     if name.lower().endswith(_FILE_SUFFIXES) or not _HUB_NAME.fullmatch(name):
         raise OctavoError(f"There is no file or folder {name}. {_KINDS}")
-    return hub_source(load_hub_model(name), name)
+    return _describe(_load_from_hub(name, pooled), name)
+
+
+def _load_from_hub(name: str, pooled: bool) -> nn.Module:
+    return (pooled and load_sentence_model(name)) or load_hub_model(name)
 
 
 def _describe(model: nn.Module | ExportedProgram, name: str) -> ModelSource:
     if isinstance(model, ExportedProgram):
         return ModelSource(model, name, fixed_sizes=_fixed_sizes(model))
+    if is_sentence_model(model):
+        return sentence_source(model, name)
     if is_pretrained(model):
         return hub_source(model, name)
     return ModelSource(model, name)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from octavo.api.assembly import Assembly
-from octavo.api.hosts import quantized_network
+from octavo.api.hosts import network_for_file
 from octavo.api.quantized import QuantizedModel, obstacles
 from octavo.api.stored_reference import read_reference
 from octavo.engines.engine import Engine
@@ -48,7 +48,7 @@ def export_onnx(model: Any, path: str | os.PathLike[str], *, plain: bool = False
     both_exist = isinstance(model, str | os.PathLike) and all(map(os.path.exists, (model, path)))
     if both_exist and os.path.samefile(model, path):
         raise OctavoError(f"{path} is the model to export. Choose another name.")
-    reference, interface, metadata = _reference_of(quantized_network(model))
+    reference, interface, metadata = _reference_of(network_for_file(model))
     import onnx
 
     with _as_refusal():
