@@ -5,17 +5,21 @@ graph for all modules of a class. So a region is quantized when it is called, on
 weights. With no calibration, only the layers whose scales are chosen as they run become int8.
 """
 
+import math
 import re
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from time import perf_counter
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from octavo.api.assembly import why_not
 from octavo.api.batches import read_batch
@@ -23,12 +27,15 @@ from octavo.api.quantized import QuantizedModel
 from octavo.api.stages import calibrate, check_floor, convert
 from octavo.config.qconfig import QConfig, QConfigMapping
 from octavo.errors import OctavoError
+from octavo.graph.capture import CapturedGraph
 from octavo.graph.capture.calls import Call, Forward
 from octavo.graph.capture.constants import is_random
 from octavo.graph.capture.exported import ReplayedModel
 from octavo.graph.capture.pipeline import capture_forward
 from octavo.graph.insert_observers import insert_observers
+from octavo.interop.region_checks import Checks, Miss
 from octavo.interop.region_outputs import RegionOutputs
+from octavo.interop.weight_watch import WeightWatch
 from octavo.observers.min_max import MinMaxObserver
 from octavo.observers.uncalibrated import DynamicObserver
 from octavo.report.decisions import Report
@@ -36,7 +43,6 @@ from octavo.tensor.dtypes import qint8, qint16
 
 _MOST_COMPILATIONS = 8
 _FLOOR_DB = 20.0
-_WATCHED_VALUES = 16
 _WIDE_ROWS = QConfig(
     activation=DynamicObserver(dtype=qint16),
     weight=MinMaxObserver(dtype=qint8, symmetric=True, axis=0),
@@ -68,17 +74,36 @@ def backend(
     return region.run if has_matrix and region.data else graph.forward
 
 
+@dataclass(eq=False)
+class _Variant:
+    """A region quantized at one `rung` of the ladder. `shapes` are the last that it took."""
+
+    fast: QuantizedModel
+    rung: int
+    checks: Checks
+    watch: WeightWatch
+    numbers: list[Any]
+    shapes: list[torch.Size]
+    graph: CapturedGraph | None
+    """Is kept for the next rung until the first call is over."""
+
+
+def _taking(variants: list[_Variant], data: tuple[Tensor, ...]) -> _Variant | None:
+    shapes = [x.shape for x in data]
+    for variant in variants:
+        if shapes == variant.shapes or not why_not(variant.fast.body, Call(data, {})):
+            variant.shapes = shapes
+            return variant
+    return None
+
+
 @dataclass
 class _Compiled:
-    """What has been made for one set of weights, in the `state` that they had then.
+    """What has been made for one set of weights. `references` drop it when a weight dies."""
 
-    `watchers` drop it when a weight dies. `memory` keeps other tensors off the state's addresses.
-    """
-
-    watchers: list[weakref.ref[Tensor]]
-    state: Any = None
-    memory: list[Tensor] = field(default_factory=list)
-    variants: list[QuantizedModel] = field(default_factory=list)
+    references: list[weakref.ref[Tensor]]
+    variants: list[_Variant] = field(default_factory=list)
+    lock: threading.Lock = field(default_factory=threading.Lock)
     compilations: int = 0
     is_refused: bool = False
 
@@ -113,73 +138,127 @@ class _Region:
         }
         self.numbers = sorted({*range(len(examples))} - {*tensors, *self.sizes})
         self.compiled: dict[tuple[int, ...], _Compiled] = {}
+        # A buffer may be a new tensor in each call, so it does not tell one module from another.
+        self.weights = [x for x in self.held if isinstance(examples[x], nn.Parameter)] or self.held
 
     def run(self, *inputs: Any) -> Any:
-        data = tuple(inputs[place] for place in self.data)
-        if (fast := self._fast(inputs, Call(data, {}))) is None:
+        if (outputs := self._quantized_outputs(inputs)) is None:
             return self.graph(*inputs)
         if torch.is_grad_enabled():
             sources = [x for x in inputs if getattr(x, "requires_grad", False)]
-            return _WithoutGradient.apply(lambda: self.outputs.laid_out(fast(*data)), *sources)
-        return self.outputs.laid_out(fast(*data))
+            return _WithoutGradient.apply(lambda: self.outputs.laid_out(outputs), *sources)
+        return self.outputs.laid_out(outputs)
 
-    def _fast(self, inputs: Sequence[Any], call: Call) -> QuantizedModel | None:
-        held = [inputs[place] for place in self.held]
-        # A buffer may be a new tensor in each call, so it does not tell one module from another.
-        weights = [x for x in held if isinstance(x, nn.Parameter)] or held
-        if (key := tuple(map(id, weights))) not in self.compiled:
-            drop = partial(self.compiled.pop, key)
-            self.compiled[key] = _Compiled([weakref.ref(x, drop) for x in weights])
-        compiled = self.compiled[key]
-        if compiled.is_refused:
-            return None
-        numbers = [_plain(inputs[place]) for place in self.numbers]
-        state = [(x.data_ptr(), _version(x)) for x in held], numbers
-        if state != compiled.state:
-            compiled.state, compiled.variants = state, []
-            compiled.memory = [x.detach() for x in held]
-        fast = next((x for x in compiled.variants if not why_not(x.body, call)), None)
-        return fast or self._compile(compiled, inputs, call)
+    def _quantized_outputs(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
+        """None if PyTorch must answer this call."""
+        compiled = self._compiled_for([inputs[place] for place in self.weights])
+        data = tuple([inputs[place] for place in self.data])
+        missed: tuple[_Variant, Miss] | None = None
+        while not compiled.is_refused:
+            variant = None if missed else _taking(self._current(compiled.variants, inputs), data)
+            if not (variant := variant or self._compile(compiled, inputs, data, missed)):
+                break
+            start, missed = perf_counter(), None
+            outputs = variant.fast.body.forward(*data)
+            if variant.watch.finds_change(perf_counter() - start):
+                continue
+            if (sketches := variant.checks.due(data, outputs)) is None:
+                return outputs
+            with torch.no_grad():
+                miss = variant.checks.judge(sketches, self.graph(*inputs), outputs)
+            if miss and variant.watch.finds_change(math.inf):
+                continue
+            if miss and miss.is_conclusive:
+                missed = variant, miss
+                continue
+            with compiled.lock:
+                is_new, variant.graph = variant.graph is not None, None
+            if is_new and self.on_report:
+                self.on_report(variant.fast.report)
+            return None if miss else outputs
+        return None
+
+    def _compiled_for(self, weights: list[Tensor]) -> _Compiled:
+        if (compiled := self.compiled.get(key := tuple(map(id, weights)))) is not None:
+            return compiled
+        drop = partial(self.compiled.pop, key)
+        return self.compiled.setdefault(key, _Compiled([weakref.ref(x, drop) for x in weights]))
+
+    def _current(self, variants: list[_Variant], inputs: Sequence[Any]) -> list[_Variant]:
+        """All of them or none, since they share their weights and numbers."""
+        if not variants or variants[0].numbers != self._numbers(inputs):
+            return []
+        return [] if variants[0].watch.shows_change([inputs[x] for x in self.held]) else variants
+
+    def _numbers(self, inputs: Sequence[Any]) -> list[Any]:
+        return [_plain(inputs[place]) for place in self.numbers]
 
     def _compile(
-        self, compiled: _Compiled, inputs: Sequence[Any], call: Call
-    ) -> QuantizedModel | None:
-        compiled.compilations += 1
-        try:
+        self,
+        compiled: _Compiled,
+        inputs: Sequence[Any],
+        data: tuple[Tensor, ...],
+        missed: tuple[_Variant, Miss] | None,
+    ) -> _Variant | None:
+        """A new variant, or one in the place of that which `missed`."""
+        with compiled.lock:
+            current = self._current(compiled.variants, inputs)
+            compiled.variants = [x for x in current if not missed or x is not missed[0]]
+            # Another thread may have been here first.
+            if (variant := _taking(compiled.variants, data)) or compiled.is_refused:
+                return variant
+            try:
+                variant = self._quantize(compiled, inputs, Call(data, {}), missed)
+            except OctavoError as error:
+                compiled.is_refused, compiled.variants = True, []
+                reason = str(getattr(error, "reason", error)).rstrip(".")
+                warnings.warn(
+                    f"A region of the model runs in PyTorch, in float: {reason}.", stacklevel=2
+                )
+                return None
+            compiled.variants = [*compiled.variants, variant]
+            return variant
+
+    def _quantize(
+        self,
+        compiled: _Compiled,
+        inputs: Sequence[Any],
+        call: Call,
+        missed: tuple[_Variant, Miss] | None,
+    ) -> _Variant:
+        held = [inputs[place] for place in self.held]
+        self._check_fit([*held, *call.args])
+        if not missed:
+            compiled.compilations += 1
             if compiled.compilations > _MOST_COMPILATIONS:
                 raise OctavoError("its weights, sizes or numbers keep changing")
-            fast = self._quantize(_Bound(self, inputs), call)
-        except OctavoError as error:
-            compiled.is_refused, compiled.variants = True, []
-            reason = str(getattr(error, "reason", error)).rstrip(".")
-            warnings.warn(
-                f"A region of the model runs in PyTorch, in float: {reason}.", stacklevel=2
-            )
-            return None
-        compiled.variants.append(fast)
-        if self.on_report:
-            self.on_report(fast.report)
-        return fast
+            watch = compiled.variants[0].watch if compiled.variants else WeightWatch(held)
+            rung, graph = 0, None
+        else:
+            watch, rung, graph = missed[0].watch, missed[0].rung + 1, missed[0].graph
+            if rung == len(_LADDER):
+                raise OctavoError(missed[1].reason)
+        model = _Bound(self, inputs)
+        call = read_batch(Forward.of(model), call)
+        graph = graph or capture_forward(model, call, "")
+        if any(map(is_random, graph.graph.nodes)):
+            raise OctavoError("it draws random numbers, as dropout does unless you call eval()")
+        # `refine` would fit the weights to this one call, which is often a made-up warm-up.
+        prepared: Any = insert_observers(graph, *_LADDER[rung])
+        calibrate(prepared, [call])
+        checks, shapes = Checks(self.min_sqnr_db), [x.shape for x in call.args]
+        fast = convert(prepared)
+        return _Variant(fast, rung, checks, watch, self._numbers(inputs), shapes, graph)
 
-    def _quantize(self, model: "_Bound", call: Call) -> QuantizedModel:
-        if torch.is_autocast_enabled("cpu") or not all(x.is_cpu for x in call.tensors()):
+    def _check_fit(self, tensors: Sequence[Tensor]) -> None:
+        if torch.is_autocast_enabled("cpu") or not all(x.is_cpu for x in tensors):
             raise OctavoError("it is under autocast, or not on the CPU")
+        if any(x.layout is not torch.strided or is_traceable_wrapper_subclass(x) for x in tensors):
+            raise OctavoError("it takes a tensor that is sparse, or that wraps others")
         if self.outputs.show_an_input(self.data):
             raise OctavoError("it returns a view of its input, which later code may write to")
         if self.outputs.overlap_at_a_break():
             raise OctavoError("it returns two views of one tensor, which later code may write to")
-        call = read_batch(Forward.of(model), call)
-        graph = capture_forward(model, call, "")
-        if any(map(is_random, graph.graph.nodes)):
-            raise OctavoError("it draws random numbers, as dropout does unless you call eval()")
-        # `refine` would fit the weights to this one call, which is often a made-up warm-up.
-        for qconfig, target in _LADDER:
-            prepared: Any = insert_observers(graph, qconfig, target)
-            calibrate(prepared, [call])
-            fast = convert(prepared)
-            if (reached := fast.report.sqnr_db) is None or reached >= self.min_sqnr_db:
-                return fast
-        raise OctavoError(f"it reaches {reached:.1f} dB, and min_sqnr_db is {self.min_sqnr_db:g}")
 
 
 class _Bound(ReplayedModel):
@@ -255,13 +334,6 @@ def _is_tensor(node: Node, example: Any) -> bool:
 
 def _is_held(example: Tensor) -> bool:
     return isinstance(example, nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
-
-
-def _version(x: Tensor) -> Any:
-    """A tensor made in inference mode counts no writes, so some of its values stand in."""
-    if x.is_inference():
-        return x.reshape(-1)[:: x.numel() // _WATCHED_VALUES + 1].tolist()
-    return x._version
 
 
 def _plain(number: Any) -> Any:
