@@ -89,8 +89,8 @@ def test_assignment_through_a_mask_is_pointwise():
     assert_same(graph, model, torch.randn(4, 5, 16))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
-def test_other_floats_are_float32_inside(dtype):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_floats_are_float32_inside(dtype):
     def body(m, x):
         return m.first(x).masked_fill(x > 0, torch.finfo(x.dtype).min).float().softmax(-1).to(dtype)
 

@@ -12,7 +12,7 @@ from octavo.engines.cpu.builder import IS_X86
 from octavo.engines.cpu.engine import CpuEngine
 from octavo.engines.cpu.isa import ISAS
 from octavo.engines.reference.primitives import fma
-from octavo.program import functions
+from octavo.program import angles, functions
 from octavo.program.builder import ProgramBuilder
 from octavo.program.dims import symbol
 from octavo.program.expr import CHECKS, OPS, ROW_OPS, Expr, apply, load
@@ -37,6 +37,7 @@ FLOATS = [
     -np.inf,
     np.nan,
 ]
+FUNCTIONS = vars(functions) | vars(angles)
 INTEGERS = [0, 1, -1, 7, -7, 31, 32, 127, -128, 2**15, 2**24 + 1, 2**31 - 1, -(2**31), -(2**63)]
 
 
@@ -96,12 +97,10 @@ def test_fma_rounds_once_where_float64_would_round_twice():
     ],
 )
 def test_functions_are_as_close_as_documented(name, relative, absolute):
-    sizes = np.logspace(-44, 5 if name in ("sin", "cos") else 38, 4000)
+    sizes = np.logspace(-44, 38, 4000)
     x = np.float32([*sizes, *-sizes, *np.linspace(-110, 110, 8001), np.nan, -np.inf, np.inf])
     x = x[:-2] if "gelu" in name else x  # PyTorch gives NaN for the infinities.
-    ((actual,),) = run_everywhere(
-        program_of(lambda x: [getattr(functions, name)(x)], "float32"), [x]
-    )
+    ((actual,),) = run_everywhere(program_of(lambda x: [FUNCTIONS[name](x)], "float32"), [x])
     gelus = {"gelu": torch.nn.GELU(), "gelu_tanh": torch.nn.GELU("tanh")}
     exact = (gelus.get(name) or getattr(torch, name))(torch.tensor(x).double())
     np.testing.assert_allclose(actual, exact.float().numpy(), relative, absolute)

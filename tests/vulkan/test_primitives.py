@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from engines.test_arithmetic import FLOATS, INTEGERS, program_of
+from engines.test_arithmetic import FLOATS, FUNCTIONS, INTEGERS, program_of
 from vulkan_checks import BOTH, run_on_vulkan
 
 from octavo.engines.vulkan.exactness import exact_nodes
@@ -89,7 +89,7 @@ def test_functions_stay_finite_and_near_for_large_arguments():
     names = "gelu", "gelu_tanh", "tanh", "sigmoid", "erf", "atan"
 
     def bounded(x):
-        return [getattr(functions, name)(x) / (abs(x) + 1.0) for name in names]
+        return [FUNCTIONS[name](x) / (abs(x) + 1.0) for name in names]
 
     ((*outputs,),) = run_on_vulkan(program_of(bounded, "float32"), [x], tunings=BOTH[1:])
     assert np.isfinite(np.stack(outputs)[:, :-1]).all()

@@ -9,11 +9,15 @@ import torch
 from torch.fx import Node
 
 from octavo.errors import OctavoError
+from octavo.graph.capture.values import dtype_name
+from octavo.graph.capture.widen import wide_dtype
+from octavo.lowering.long_sums import with_long_sums
 from octavo.lowering.values import Lazy, Weight, head
 from octavo.program.builder import ProgramBuilder
 from octavo.program.dims import Condition, Dim, Formula, Shape, is_at_most_one, product
 from octavo.program.expr import Expr, const, load
-from octavo.program.interface import Input
+from octavo.program.interface import Input, Interface
+from octavo.program.program import Program
 from octavo.program.steps import Loop, Store
 from octavo.program.views import ITEM_SIZES, View, dense, size_as_number, with_item
 
@@ -45,6 +49,14 @@ def lowers(*targets: Any) -> Callable[[Rule], Rule]:
     return register
 
 
+def _meets_float64(node: Node) -> bool:
+    """Arithmetic on sizes has the precision of the tensors that it is for."""
+    node = node.meta.get("original", node)
+    if node.op == "call_function" and not ("dtype" in node.meta or hasattr(node.target, "tags")):
+        return any(map(_meets_float64, node.users))
+    return any(x.meta.get("dtype") is torch.float64 for x in (node, *node.all_input_nodes))
+
+
 class Context(ProgramBuilder):
     node: Node
 
@@ -56,11 +68,20 @@ class Context(ProgramBuilder):
     def name(self) -> str:
         return str(self.node.meta.get("path", ""))
 
+    @property
+    def float_dtype(self) -> str:
+        """That in which the op takes Python's floats, and computes a function of integers."""
+        return "float64" if _meets_float64(self.node) else "float32"
+
+    def finish(self, outputs: Sequence[View], interface: Interface | None = None) -> Program:
+        self.steps = [*map(with_long_sums, self.steps)]
+        return super().finish(outputs, interface)
+
     def unsupported(self, reason: str) -> Unsupported:
         return Unsupported(self.node, reason)
 
     def dtype(self, dtype: torch.dtype) -> str:
-        name = "float32" if dtype.is_floating_point else str(dtype).removeprefix("torch.")
+        name = dtype_name(wide_dtype(dtype))
         if name not in ITEM_SIZES:
             raise self.unsupported(f"the engines have no {name} tensors")
         return name
@@ -94,7 +115,8 @@ class Context(ProgramBuilder):
             centred = centred - zero_points.expr if x.zero_points.any() else centred
             return Lazy(x.shape, centred.to("float32") * scales.expr)
         array = np.asarray(x)
-        dtype = "float32" if array.dtype.kind == "f" else array.dtype.name
+        is_other_float = array.dtype.kind == "f" and array.dtype != np.float32
+        dtype = self.float_dtype if is_other_float else array.dtype.name
         if dtype not in ITEM_SIZES:
             raise self.unsupported(f"the engines have no {dtype} tensors")
         if array.size <= 1:

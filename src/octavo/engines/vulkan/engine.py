@@ -10,11 +10,12 @@ from octavo.engines.faults import failed_check
 from octavo.engines.vulkan.arrays import DeviceArray
 from octavo.engines.vulkan.device import OutOfMemory, open_device
 from octavo.engines.vulkan.executable import Executable, Plan
+from octavo.engines.vulkan.float64 import without_float64
 from octavo.engines.vulkan.tuning import Tuning
 from octavo.engines.vulkan.workspace import Workspace, record
 from octavo.errors import OctavoError
 from octavo.program.program import Program, input_buffer
-from octavo.program.steps import expressions, reads, writes
+from octavo.program.verify import verify
 
 _MOST_PLANS = 256
 
@@ -32,8 +33,8 @@ class VulkanEngine(Engine):
         exact: bool = False,
         tuning: Tuning | None = None,
     ) -> None:
-        super().__init__(program)
-        _refuse_float64(program)
+        verify(program)
+        super().__init__(program := without_float64(program))
         self.device = open_device(device)
         self.adapter, self._settings = self.device.adapter, (device, exact, tuning)
         self._plans: dict[Shapes, Plan] = {}
@@ -102,13 +103,3 @@ class VulkanEngine(Engine):
             arrays = [x.read() if isinstance(x, DeviceArray) else x for x in inputs]
             step, node = self.executable.checks[~fault[0]]
             raise failed_check(self.program, step, node, arrays, plan.sizes)
-
-
-def _refuse_float64(program: Program) -> None:
-    for step in program.steps:
-        dtypes = {view.dtype for view in reads(step) + writes(step)}
-        if "float64" in dtypes | {node.dtype for node in expressions(step)}:
-            raise OctavoError(
-                f"{step.name or 'The model'} computes in float64, which the Vulkan engine cannot. "
-                'Load it with device="cpu", or quantize a model that needs only float32.'
-            )

@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from octavo.graph.capture import spacing as spacing  # Importing it adds its stand-ins.
 from octavo.graph.capture.calls import Call, Forward
 from octavo.graph.capture.canonical import canonical_graph
 from octavo.graph.capture.errors import NotCapturable, summary
 from octavo.graph.capture.export import Trace
 from octavo.graph.capture.free_sizes import FreeSizes, settle_sizes
 from octavo.graph.capture.module import CapturedGraph
+from octavo.graph.capture.narrow import narrow_graph
 from octavo.graph.capture.probes import Prober
 from octavo.graph.capture.resize import Axis, axes_of, grow_single_axes, resized
 from octavo.graph.capture.shapes import record_dims, record_shapes
@@ -26,7 +28,7 @@ from octavo.graph.capture.subject import (
 from octavo.graph.capture.traits import describe_model
 from octavo.graph.capture.values import dtype_name
 from octavo.graph.capture.whole_sizes import make_sizes_whole
-from octavo.graph.capture.widen import wide_dtype, widen_graph
+from octavo.graph.capture.widen import wide_dtype, widen, widen_graph
 from octavo.program import dims
 from octavo.program.interface import Input, Interface
 
@@ -34,8 +36,9 @@ _NO_CACHE = "The model was captured with use_cache=False, so it returns no past_
 
 
 def capture(model: Any, example_batch: Any) -> CapturedGraph:
-    """Capture `model` in eval mode as a float32 graph that is called like it.
+    """Capture `model` in eval mode as a graph that is called like it.
 
+    Its floats are float32, but for the float64 ones whose extra digits can matter.
     Every input dimension that the model lets vary stays free. The model and the batch are left as
     they are. Raises `NotCapturable` if no single graph computes what the model does.
     """
@@ -104,8 +107,10 @@ def _attempt(
     make_sizes_whole(graph, free.shapes, free.translator)
     record_dims(graph, free.translator)
     widen_graph(graph)
+    with plain_inference():
+        notes = narrow_graph(graph, [*map(widen, subject.example)])
     graph.meta["interface"] = _interface(subject, trace, free, outputs)
-    graph.meta["gaps"] = graph.meta["notes"] = free.gaps
+    graph.meta["gaps"], graph.meta["notes"] = free.gaps, (*free.gaps, *notes)
     return graph
 
 

@@ -3,6 +3,8 @@
 from octavo.lowering.rules import (
     attention,
     creation,
+    division,
+    float64,
     indexing,
     layout,
     norms,
@@ -21,6 +23,8 @@ from octavo.lowering.rules import (
 __all__ = [
     "attention",
     "creation",
+    "division",
+    "float64",
     "indexing",
     "layout",
     "norms",

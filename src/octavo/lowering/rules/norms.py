@@ -1,18 +1,21 @@
 """Normalization layers and softmax, as expressions over rows."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from octavo.lowering.context import Context, lowers
+from octavo.lowering.rules.pointwise import convert
 from octavo.lowering.rules.reductions import Axes, along, row_length
 from octavo.lowering.values import Lazy
 from octavo.program import functions
 from octavo.program.dims import Dim, product
-from octavo.program.expr import fma
+from octavo.program.expr import Expr, fma
+
+_LARGEST_FOLDED_MEAN = 256  # In standard deviations.
 
 
 def _normalize(c: Context, x: Any, axes: Axes, eps: float, centre: bool = True) -> Lazy:
@@ -27,11 +30,17 @@ def _affine(c: Context, x: Lazy, weight: Any, bias: Any) -> Lazy:
     return x
 
 
+def _along_channels(c: Context, x: Any, values: Any) -> Lazy | None:
+    return None if values is None else c.reshape(values, (*values.shape, *[1] * (len(x.shape) - 2)))
+
+
 def _by_channel(c: Context, x: Lazy, weight: Any, bias: Any) -> Lazy:
-    shaped = (
-        p if p is None else c.reshape(p, (*p.shape, *[1] * (x.rank - 2))) for p in (weight, bias)
-    )
-    return _affine(c, x, *shaped)
+    return _affine(c, x, *(_along_channels(c, x, p) for p in (weight, bias)))
+
+
+def _has_offset(mean: np.ndarray, variance: np.ndarray) -> bool:
+    """Whether the mean must be subtracted before scaling, or rounding would drown what varies."""
+    return bool((np.abs(mean) > _LARGEST_FOLDED_MEAN * np.sqrt(variance)).any())
 
 
 def _with_last_sizes(c: Context, x: Any, sizes: Sequence[Dim]) -> tuple[Lazy, range]:
@@ -50,7 +59,7 @@ def layer_norm(
 
 @lowers("rms_norm")
 def rms_norm(c: Context, x: Any, sizes: Any, weight: Any = None, eps: float | None = None) -> Lazy:
-    eps = float(np.finfo(np.float32).eps) if eps is None else eps
+    eps = float(np.finfo(c.lazy(x).dtype).eps) if eps is None else eps
     return _affine(
         c, _normalize(c, *_with_last_sizes(c, x, sizes), eps, centre=False), weight, None
     )
@@ -77,8 +86,14 @@ def batch_norm(
     _, eps, *_ = rest
     if training:
         return batch_statistics_norm(c, x, weight, bias, training, *rest[:2])[0]
-    if not all(p is None or isinstance(p, np.ndarray) for p in (weight, bias, mean, variance)):
-        raise c.unsupported("its statistics depend on the input")
+    is_fixed = all(p is None or isinstance(p, np.ndarray) for p in (weight, bias, mean, variance))
+    if not is_fixed or _has_offset(mean, variance + eps):
+        x = c.combine(
+            lambda x, middle, spread: (x - middle) * (1.0 / functions.sqrt(spread + eps)),
+            x,
+            *(_along_channels(c, x, p) for p in (mean, variance)),
+        )
+        return _by_channel(c, x, weight, bias)
     gain = (1 if weight is None else weight) / np.sqrt(variance.astype(np.float64) + eps)
     return _by_channel(c, c.lazy(x), gain, (0 if bias is None else bias) - mean * gain)
 
@@ -92,11 +107,13 @@ def batch_statistics_norm(
     return _by_channel(c, _normalize(c, x, axes, eps), weight, bias), None, None
 
 
-@lowers("softmax _softmax")
-def softmax(c: Context, x: Any, axis: int, *_: Any, **__: Any) -> Lazy:
-    return along(c, x, axis, lambda rows: functions.softmax(rows.expr.to("float32")))
+def _register_softmax(name: str, function: Callable[[Expr], Expr]) -> None:
+    @lowers(name, f"_{name}")
+    def rule(c: Context, x: Any, axis: int, dtype: Any = None) -> Lazy:
+        """In place of a dtype, the second form takes a flag that is about half floats."""
+        x = convert(c, x, dtype if isinstance(dtype, torch.dtype) else None)
+        return along(c, x, axis, lambda rows: function(rows.expr))
 
 
-@lowers("log_softmax _log_softmax")
-def log_softmax(c: Context, x: Any, axis: int, *_: Any, **__: Any) -> Lazy:
-    return along(c, x, axis, lambda rows: functions.log_softmax(rows.expr.to("float32")))
+_register_softmax("softmax", functions.softmax)
+_register_softmax("log_softmax", functions.log_softmax)

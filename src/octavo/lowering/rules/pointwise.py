@@ -1,6 +1,5 @@
 """Elementwise ops, each a line that builds an expression."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -11,10 +10,11 @@ import torch
 
 from octavo.lowering.context import Context, lowers
 from octavo.lowering.values import Lazy, Scaled
+from octavo.program import angles, powers
 from octavo.program import functions as f
 from octavo.program.dims import is_nonnegative
 from octavo.program.expr import Expr, apply, const, fma, load, maximum, minimum, select
-from octavo.program.views import positions
+from octavo.program.views import FLOATS, positions
 
 _KINDS = "bif"  # Bool, integer and float, by rising rank.
 
@@ -29,35 +29,38 @@ def common_dtype(c: Context, *operands: Any) -> str:
         return _KINDS.index(np.dtype(c.lazy(x).dtype).kind.replace("u", "i"))
 
     top = max((kind(x), priority(x)) for x in operands)
-    return np.result_type(
-        *(c.lazy(x).dtype for x in operands if (kind(x), priority(x)) == top)
-    ).name
+    dtype = np.result_type(*(c.lazy(x).dtype for x in operands if (kind(x), priority(x)) == top))
+    is_size_fraction = dtype == np.float64 and top[1] == 1  # A float32 op may share one.
+    return c.float_dtype if is_size_fraction else dtype.name
 
 
-def _promoted(c: Context, function: Callable[..., Expr], *operands: Any, dtype: str = "") -> Lazy:
+def in_floats(c: Context, function: Callable[..., Expr], *operands: Any) -> Lazy:
+    dtype = common_dtype(c, *operands)
+    return promoted(c, function, *operands, dtype=dtype if dtype in FLOATS else c.float_dtype)
+
+
+def promoted(c: Context, function: Callable[..., Expr], *operands: Any, dtype: str = "") -> Lazy:
     dtype = dtype or common_dtype(c, *operands)
     return c.combine(lambda *xs: function(*(_as(x, dtype) for x in xs)), *operands)
 
 
 def _as(x: Expr, dtype: str) -> Expr:
-    return const(x.number, dtype) if x.op == "const" and x.dtype != "float32" else x.to(dtype)
+    return const(x.number, dtype) if x.op == "const" and not x.is_float else x.to(dtype)
 
 
-def _arithmetic(c: Context, function: Callable[..., Expr], *operands: Any) -> Lazy:
+def arithmetic(c: Context, function: Callable[..., Expr], *operands: Any) -> Lazy:
     """Bools are computed with as integers."""
     dtype = common_dtype(c, *operands)
     wide = "uint8" if dtype == "bool" else dtype
-    return _promoted(c, function, *operands, dtype=wide).map(lambda x: x.to(dtype))
+    return promoted(c, function, *operands, dtype=wide).map(lambda x: x.to(dtype))
 
 
 def _either_nan(choose: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-    return lambda a, b: (
-        select(f.is_nan(a), a, choose(a, b)) if a.dtype == "float32" else choose(a, b)
-    )
+    return lambda a, b: select(f.is_nan(a), a, choose(a, b)) if a.is_float else choose(a, b)
 
 
 def _whole(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
-    return lambda x: function(x) if x.dtype == "float32" else x
+    return lambda x: function(x) if x.is_float else x
 
 
 def _hardsigmoid(x: Expr) -> Expr:
@@ -70,34 +73,51 @@ def _asinh(x: Expr) -> Expr:
     return f.with_sign_of(x, select(size > 1e9, f.log(size) + math.log(2), near))
 
 
-def _atan2(y: Expr, x: Expr) -> Expr:
-    angle = select(y.equals(0.0) & x.equals(x), 0.0, f.atan(abs(y) / abs(x)))
-    return f.with_sign_of(y, select(x.bits_as("int32") < 0, math.pi - angle, angle))
+def _acosh(x: Expr) -> Expr:
+    near = f.log1p(x - 1.0 + f.sqrt(x - 1.0) * f.sqrt(x + 1.0))
+    return select(x > 1e9, f.log(x) + math.log(2), near)
+
+
+def _half_exp(x: Expr) -> Expr:
+    """`exp(x) / 2`, which is finite a little longer than `exp(x)`."""
+    root = f.exp(0.5 * x)
+    return 0.5 * root * root
+
+
+def _sinh(x: Expr) -> Expr:
+    rise = f.expm1(abs(x))
+    near = 0.5 * (rise + rise / (rise + 1.0))
+    return f.with_sign_of(x, select(abs(x) > 20.0, _half_exp(abs(x)), near))
+
+
+def _cosh(x: Expr) -> Expr:
+    half = _half_exp(abs(x))
+    return half + 0.25 / half
 
 
 _FLOAT_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "exp": f.exp,
     "exp2": f.exp2,
     "expm1": f.expm1,
-    "log": f.log,
-    "log2": f.log2,
-    "log10": lambda x: f.log(x) * (1 / math.log(10)),
+    "log": powers.logarithm,
+    "log2": lambda x: powers.logarithm(x, 2),
+    "log10": lambda x: powers.logarithm(x, 10),
     "log1p": f.log1p,
     "sqrt": f.sqrt,
     "rsqrt": lambda x: 1.0 / f.sqrt(x),
     "reciprocal": lambda x: 1.0 / x,
-    "sin": f.sin,
-    "cos": f.cos,
-    "tan": lambda x: f.sin(x) / f.cos(x),
-    "atan": f.atan,
-    "atan2": _atan2,
-    "asin": lambda x: f.atan(x / f.sqrt((1.0 - x) * (1.0 + x))),
-    "acos": lambda x: 2.0 * f.atan(f.sqrt((1.0 - x) / (1.0 + x))),
-    "sinh": lambda x: 0.5 * (f.expm1(x) - f.expm1(-x)),
-    "cosh": lambda x: 0.5 * (f.exp(x) + f.exp(-x)),
+    "sin": angles.sin,
+    "cos": angles.cos,
+    "tan": lambda x: angles.sin(x) / angles.cos(x),
+    "atan": angles.atan,
+    "atan2": angles.atan2,
+    "asin": lambda x: angles.atan(x / f.sqrt((1.0 - x) * (1.0 + x))),
+    "acos": lambda x: 2.0 * angles.atan(f.sqrt((1.0 - x) / (1.0 + x))),
+    "sinh": _sinh,
+    "cosh": _cosh,
     "tanh": f.tanh,
     "asinh": _asinh,
-    "acosh": lambda x: f.log(x + f.sqrt(x - 1.0) * f.sqrt(x + 1.0)),
+    "acosh": _acosh,
     "atanh": lambda x: 0.5 * (f.log1p(x) - f.log1p(-x)),
     "erf": f.erf,
     "sigmoid": f.sigmoid,
@@ -147,9 +167,9 @@ _COMPARISONS: dict[str, Callable[..., Expr]] = {
 
 
 def _compare(c: Context, function: Callable[..., Expr], a: Any, b: Any) -> Lazy:
-    return _promoted(
-        c, function, a, b, dtype="float32" if common_dtype(c, a, b) == "float32" else "int64"
-    )
+    """A number wraps into the tensor's dtype first, so that -1 equals a byte of 255."""
+    dtype = common_dtype(c, a, b)
+    return promoted(c, function, a, b, dtype="uint8" if dtype == "bool" else dtype)
 
 
 def _register(
@@ -159,12 +179,12 @@ def _register(
 
 
 for _name, _function in _FLOAT_FUNCTIONS.items():
-    _register(_name, _promoted, _function, dtype="float32")
+    _register(_name, in_floats, _function)
 for _name, _function in _ARITHMETIC.items():
-    _register(_name, _arithmetic, _function)
+    _register(_name, arithmetic, _function)
 for _name, _function in _BITWISE.items():
-    _register(f"bitwise_{_name}", _promoted, _function)
-    _register(f"logical_{_name}", _promoted, _function, dtype="bool")
+    _register(f"bitwise_{_name}", promoted, _function)
+    _register(f"logical_{_name}", promoted, _function, dtype="bool")
 for _name, _function in _COMPARISONS.items():
     _register(_name, _compare, _function)
 
@@ -182,11 +202,11 @@ def add(c: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
 def _with_alpha(c: Context, function: Callable[..., Expr], a: Any, b: Any, alpha: Any) -> Lazy:
     """`b` is promoted before it is scaled, so that narrow integers do not wrap."""
     if alpha == 1:
-        return _arithmetic(c, function, a, b)
+        return arithmetic(c, function, a, b)
     dtype = common_dtype(c, a, b)
     if dtype == "bool":
-        return _arithmetic(c, function, a, scaled_by(c, b, bool(alpha)))
-    return _promoted(c, lambda x, y, factor: function(x, y * factor), a, b, alpha, dtype=dtype)
+        return arithmetic(c, function, a, scaled_by(c, b, bool(alpha)))
+    return promoted(c, lambda x, y, factor: function(x, y * factor), a, b, alpha, dtype=dtype)
 
 
 def _is_plain_sum(x: Any) -> bool:
@@ -194,63 +214,12 @@ def _is_plain_sum(x: Any) -> bool:
 
 
 def scaled_by(c: Context, x: Any, alpha: Any) -> Any:
-    return x if alpha == 1 else _arithmetic(c, operator.mul, x, alpha)
+    return x if alpha == 1 else arithmetic(c, operator.mul, x, alpha)
 
 
 @lowers("sub")
 def sub(c: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
     return _with_alpha(c, operator.sub, a, b, alpha)
-
-
-def _quotient(c: Context, a: Expr, b: Expr, mode: str) -> Expr:
-    if a.dtype == "float32":
-        # A quotient that was rounded up to a whole number leaves a remainder of the wrong sign.
-        quotient = (f.floor if mode == "floor" else f.trunc)(a / b)
-        rest, sign = fma(-quotient, b, a), b if mode == "floor" else a
-        step = 1.0 if mode == "floor" else f.with_sign_of(quotient, const(1.0))
-        return select(rest * f.with_sign_of(sign, const(1.0)) < 0.0, quotient - step, quotient)
-    x, y = a.to("int64"), b.to("int64")
-    floored = x // apply("check_divisor", ~y.equals(0), y, source=c.name)
-    if mode == "trunc":
-        floored = floored + ((floored < 0) & ~(floored * y).equals(x)).to("int64")
-    return floored.to(a.dtype)
-
-
-@lowers("div")
-def div(c: Context, a: Any, b: Any, rounding_mode: str | None = None) -> Lazy:
-    if rounding_mode is None:
-        return _promoted(c, operator.truediv, a, b, dtype="float32")
-    return _arithmetic(c, lambda x, y: _quotient(c, x, y, rounding_mode), a, b)
-
-
-def _register_remainder(name: str, mode: str) -> None:
-    @lowers(name)
-    def rule(c: Context, a: Any, b: Any) -> Lazy:
-        def rest(x: Expr, y: Expr) -> Expr:
-            quotient = _quotient(c, x, y, mode)
-            if x.dtype != "float32":
-                return x - quotient * y
-            return select(quotient.equals(0.0), x, fma(-quotient, y, x))  # `y` may be infinite.
-
-        return _arithmetic(c, rest, a, b)
-
-
-_register_remainder("remainder", "floor")
-_register_remainder("fmod", "trunc")
-
-
-@lowers("pow")
-def power(c: Context, base: Any, exponent: Any) -> Lazy:
-    def by_products(x: Expr, _: Expr) -> Expr:
-        factors = [x] * int(abs(exponent)) + ([f.sqrt(x)] if exponent % 1 else [])
-        whole = functools.reduce(operator.mul, factors) if factors else const(1, x.dtype)
-        return 1.0 / whole if exponent < 0 else whole
-
-    if isinstance(exponent, int | float) and abs(exponent) <= 8 and exponent % 0.5 == 0:
-        return _arithmetic(c, by_products, base, exponent)
-    if common_dtype(c, base, exponent) != "float32":
-        raise c.unsupported("there is no step for integer powers")
-    return _promoted(c, f.power, base, exponent)
 
 
 @lowers("clamp")
@@ -259,7 +228,7 @@ def clamp(c: Context, x: Any, low: Any = None, high: Any = None) -> Lazy:
     for limit, choose in ((low, maximum), (high, minimum)):
         if limit is not None:
             may_be_nan = hasattr(limit, "shape")
-            result = _arithmetic(c, _either_nan(choose) if may_be_nan else choose, limit, result)
+            result = arithmetic(c, _either_nan(choose) if may_be_nan else choose, limit, result)
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     if _is_plain_sum(x) and all(isinstance(limit, int | float) for limit in (low, high)):
         return Scaled(result.shape, result.expr, x.terms, min(low, high), high)
@@ -273,7 +242,7 @@ def relu(c: Context, x: Any) -> Lazy:
 
 @lowers("hardtanh")
 def hardtanh(c: Context, x: Any, low: float = -1, high: float = 1) -> Lazy:
-    floating = c.lazy(x).dtype == "float32"  # Unlike `clamp`, it never promotes.
+    floating = c.lazy(x).expr.is_float  # Unlike `clamp`, it never promotes.
     return clamp(c, x, low, high) if floating else clamp(c, x, int(low), int(high))
 
 
@@ -284,7 +253,7 @@ def gelu(c: Context, x: Any, approximate: str = "none") -> Lazy:
 
 @lowers("leaky_relu")
 def leaky_relu(c: Context, x: Any, slope: Any = 0.01) -> Lazy:
-    return _promoted(c, lambda x, slope: select(x < 0.0, x * slope, x), x, slope)
+    return promoted(c, lambda x, slope: select(x < 0.0, x * slope, x), x, slope)
 
 
 @lowers("prelu")

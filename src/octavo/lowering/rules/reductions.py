@@ -10,7 +10,8 @@ from octavo.lowering.rules.pooling import mean_over
 from octavo.lowering.values import Lazy
 from octavo.program.dims import product
 from octavo.program.expr import Expr, apply, const, load, maximum, select
-from octavo.program.functions import INF, NAN, is_nan, power, row_peak, row_sum, sqrt
+from octavo.program.functions import INF, NAN, is_nan, row_peak, row_sum, sqrt
+from octavo.program.powers import power
 from octavo.program.views import positions
 
 Axes = int | Sequence[int] | None
@@ -66,12 +67,12 @@ def _with_axes(c: Context, result: Lazy, x: Lazy, axes: Sequence[int], keep: boo
 
 
 def row_length(c: Context, rows: Lazy) -> Expr:
-    return c.number(rows.shape[-1], rows.shape)
+    return c.number(rows.shape[-1], rows.shape, rows.dtype)
 
 
 def _summable(c: Context, x: Any, dtype: torch.dtype | None) -> Lazy:
     x = c.lazy(x).map(lambda e: e.to(c.dtype(dtype) if dtype else e.dtype))
-    return x.map(lambda e: e if e.dtype == "float32" else e.to("int64"))
+    return x.map(lambda e: e if e.is_float else e.to("int64"))
 
 
 def _in_dtype(c: Context, x: Lazy, dtype: torch.dtype | None) -> Lazy:
@@ -92,15 +93,17 @@ def multiply(c: Context, x: Any, axes: Axes = None, keep: bool = False, dtype: A
 
 @lowers("cumsum")
 def cumsum(c: Context, x: Any, axis: int, dtype: Any = None) -> Lazy:
-    result = along(c, _summable(c, x, dtype), axis, lambda rows: apply("running_sum", rows.expr))
-    return _in_dtype(c, result, dtype)
+    x = _summable(c, x, dtype)
+    scan = "long_running_sum" if x.dtype == "float32" else "running_sum"
+    return _in_dtype(c, along(c, x, axis, lambda rows: apply(scan, rows.expr)), dtype)
 
 
 @lowers("mean")
 def mean(c: Context, x: Any, axes: Axes = None, keep: bool = False, dtype: Any = None) -> Lazy:
     x = _in_dtype(c, c.lazy(x), dtype)
     chosen = _axes(x, axes)
-    if 3 <= x.rank <= 5 and chosen == [*range(2, x.rank)] and x.memory_order()[-1] == 1:
+    is_spatial = 3 <= x.rank <= 5 and chosen == [*range(2, x.rank)]
+    if is_spatial and x.dtype == "float32" and x.memory_order()[-1] == 1:
         return _with_axes(c, mean_over(c, x, len(chosen)), x, chosen, keep)
     return reduce(c, x, axes, keep, lambda rows: [row_sum(rows.expr) / row_length(c, rows)])[0]
 
@@ -127,24 +130,27 @@ def vector_norm(
         if abs(order) == INF:
             return [_extreme(Lazy(rows.shape, size), order > 0)[0]]
         if order in (0, 1):
-            return [row_sum(size if order else size.to("bool").to("float32"))]
+            return [row_sum(size if order else size.to("bool").to(size.dtype))]
         if order == 2:
             return [sqrt(row_sum(size * size))]
-        return [power(row_sum(power(size, const(order))), const(1 / order))]
+        total = row_sum(power(size, const(order, size.dtype)))
+        return [power(total, const(1 / order, size.dtype))]
 
-    return reduce(c, x, axes, keep, norm)[0]
+    return reduce(c, _in_dtype(c, c.lazy(x), dtype), axes, keep, norm)[0]
 
 
 @lowers("any")
 def any_over(c: Context, x: Any, axes: Axes = None, keep: bool = False) -> Lazy:
     dtype = "uint8" if c.lazy(x).dtype == "uint8" else "bool"
     flags = c.lazy(x).map(lambda e: e.to("bool").to("int32"))
+    if isinstance(axes, Sequence) and not axes:  # To the other reductions, that means all axes.
+        return flags.map(lambda e: e.to(dtype))
     return reduce(c, flags, axes, keep, lambda rows: [row_peak(rows.expr).to(dtype)])[0]
 
 
 def _extreme(rows: Lazy, largest: bool) -> tuple[Expr, Expr]:
     """A row's largest or smallest element and its first position. NaN wins, as in PyTorch."""
-    floating = rows.dtype == "float32"
+    floating = rows.expr.is_float
 
     def mirrored(x: Expr) -> Expr:
         return x if largest else -x if floating else ~x
@@ -159,7 +165,7 @@ def _extreme(rows: Lazy, largest: bool) -> tuple[Expr, Expr]:
     return mirrored(peak).to(rows.dtype), place
 
 
-def _register_extremes(name: str, largest: bool) -> None:
+def _register_extremes(name: str, largest: bool) -> Callable[..., Lazy]:
     @lowers(f"a{name}")
     def values(c: Context, x: Any, axes: Axes = None, keep: bool = False) -> Lazy:
         return reduce(c, x, axes, keep, lambda rows: _extreme(rows, largest)[:1])[0]
@@ -173,7 +179,8 @@ def _register_extremes(name: str, largest: bool) -> None:
         return reduce(c, x, axis, keep, lambda rows: _extreme(rows, largest))
 
     lowers(getattr(torch.ops.aten, name).default)(values)
+    return values
 
 
-_register_extremes("max", True)
+largest = _register_extremes("max", True)
 _register_extremes("min", False)

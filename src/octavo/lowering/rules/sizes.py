@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from octavo.lowering.context import Context, lowers
-from octavo.program import dims, expr, functions
+from octavo.program import dims, expr, functions, powers
 from octavo.program.dims import Dim, Formula
 
 
@@ -37,7 +37,7 @@ def _arithmetic(
             return whole(*operands)
         if fractional is None:
             raise c.unsupported(f"{target.__name__} makes a size from a fraction")
-        return c.combine(lambda *xs: fractional(*(x.to("float32") for x in xs)), *operands)
+        return c.combine(lambda *xs: fractional(*(x.to(c.float_dtype) for x in xs)), *operands)
 
 
 for _same in (operator.add, operator.sub, operator.mul, operator.neg):
@@ -55,7 +55,7 @@ _arithmetic(torch._sym_sqrt, None, functions.sqrt)  # type: ignore[attr-defined]
 def size_power(c: Context, base: Any, exponent: Any) -> Any:
     if isinstance(base, int | Formula) and isinstance(exponent, int) and 0 <= exponent <= 4:
         return dims.product([base] * exponent)
-    return c.combine(lambda x, y: functions.power(x.to("float32"), y.to("float32")), base, exponent)
+    return c.combine(lambda *xs: powers.power(*(x.to(c.float_dtype) for x in xs)), base, exponent)
 
 
 @lowers(torch.sym_sum)
