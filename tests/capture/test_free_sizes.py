@@ -136,3 +136,29 @@ def test_a_language_model_takes_any_padded_batch():
         actual = graph(**batch)
         assert type(actual) is type(expected)
         torch.testing.assert_close(actual.logits, expected.logits)
+
+
+def mean_of_first(count, x):
+    return (part := x[:, :count]).sum(1) / part.shape[1]
+
+
+HIDDEN = {
+    "slice longer than the example": (lambda x: mean_of_first(20, x), (3, 23)),
+    "slice of whole groups": (lambda x: mean_of_first(5, x.unflatten(1, (-1, 4)).sum(2)), (3, 28)),
+    "pieces": (lambda x: torch.cat([y.softmax(1) for y in x.split(3000, 1)], 1), (1, 3001)),
+    "whole number": (lambda x: x * (1 + int(x.shape[1] // 2000)), (1, 2000)),
+    "faint nearby": (lambda x: x * (1 + int(x.shape[1] // 4) ** 2 / 40_000), (3, 400)),
+    "type": (lambda x: x[:, :20] if isinstance(x.shape[1], int) else x, (3, 21)),
+    "long and alone": (lambda x: -x if x.shape[0] == 1 and x.shape[1] > 50 else x, (1, 51)),
+    "rounded twice": (lambda x: x[:, : math.ceil(x.shape[1] / 3 * 9) // 4], (3, 29)),
+}
+
+
+@pytest.mark.parametrize(("function", "other"), HIDDEN.values(), ids=HIDDEN)
+def test_a_difference_that_nearby_sizes_hide_becomes_a_condition(function, other):
+    model = Model(lambda m, x: function(x))
+    graph = capture(model, torch.randn(4, 12, 16))
+    assert graph.meta["gaps"]
+    assert_same(graph, model, torch.randn(3, 12, 16))
+    with pytest.raises(OctavoError, match=r"x\.shape\[\d\] is|x has shape"):
+        graph(torch.randn(*other, 16))

@@ -8,8 +8,11 @@ import sympy
 
 from octavo.program import dims
 from octavo.program.dims import Condition, Dim, Sizes
+from octavo.program.scaled_sizes import scaled_down
 
 _EXACT_DENOMINATOR = 2**10
+_DIVISIONS = ("IntTrueDiv", "FloatTrueDiv")
+_ROUNDINGS = ("FloorToInt", "floor", "TruncToInt", "CeilToInt", "ceiling")
 
 
 class Translator:
@@ -39,8 +42,18 @@ class Translator:
         try:
             return [self._comparison(fact, source)]
         except ValueError:
-            names = sorted(set().union(*(dims.symbols(self.symbols[x]) for x in fact.free_symbols)))
-            return [Condition(dims.symbol(name), "==", self.sizes[name], source) for name in names]
+            return self._fixing_sizes(fact, source)
+
+    def _fixing_sizes(self, fact: Any, source: str) -> list[Condition]:
+        """What no Dim expresses mostly passes through a float. Other sizes can then stay free."""
+        floats = (x for x in sympy.preorder_traversal(fact) if _kind(x) in ("ToFloat", *_DIVISIONS))
+        fixed = set().union(*(x.free_symbols for x in floats)) or fact.free_symbols
+        names = sorted(set().union(*(dims.symbols(self.symbols[x]) for x in fixed)))
+        values = {x: sympy.Integer(dims.evaluate(self.symbols[x], self.sizes)) for x in fixed}
+        rest = self.conditions(fact.xreplace(values), source) if fixed < fact.free_symbols else []
+        return [
+            Condition(dims.symbol(name), "==", self.sizes[name], source) for name in names
+        ] + rest
 
     def _comparison(self, fact: Any, source: str) -> Condition:
         if not fact.is_Relational:
@@ -64,7 +77,15 @@ class Translator:
             exact = sympy.Rational(expression)
             if exact.q <= _EXACT_DENOMINATOR:
                 return int(exact.p), int(exact.q)
-        kind, parts = type(expression).__name__, [self._ratio(x) for x in expression.args]
+        kind = _kind(expression)
+        if kind in _ROUNDINGS and (scaled := self._scaled(kind, *expression.args)) is not None:
+            return scaled, 1
+        parts = [self._ratio(x) for x in expression.args]
+        # `ceil` of a rounded quotient can be one off after any more than adding a whole number.
+        fractions = [denominator for _, denominator in parts if denominator != 1]
+        rounds_again = kind in ("Mul", *_DIVISIONS) or (kind == "Add" and len(fractions) > 1)
+        if rounds_again and any(map(_is_rounded, fractions)):
+            raise ValueError(f"{expression} is rounded more than once")
         whole = [numerator for numerator, denominator in parts if denominator == 1]
         match kind, parts:
             case "Add", _:
@@ -89,4 +110,24 @@ class Translator:
                 return a // b, 1
             case (("CeilToInt" | "ceiling"), [(a, b)]):
                 return dims.ceil_divide(a, b), 1
+            case "RoundToInt", [(a, b)]:  # Halves go to the even side.
+                return dims.ceil_divide(2 * a - b, 4 * b) + (2 * a + b) // (4 * b), 1
         raise ValueError(f"{expression} is not a formula of sizes")
+
+    def _scaled(self, rounding: str, product: Any) -> Dim | None:
+        """A size times a float such as 0.7, if that is what is rounded."""
+        factor, rest = product.as_coeff_Mul()
+        if not factor.is_Float or _kind(rest) != "ToFloat" or factor <= 0:
+            return None
+        if not dims.is_nonnegative(size := self.dim(rest)):
+            return None
+        sign = -1 if rounding in ("CeilToInt", "ceiling") else 1
+        return sign * scaled_down(size, sign * float(factor))
+
+
+def _kind(expression: Any) -> str:
+    return type(expression).__name__
+
+
+def _is_rounded(denominator: Dim) -> bool:
+    return not isinstance(denominator, int) or denominator.bit_count() != 1

@@ -1,13 +1,14 @@
 """Settle which input sizes a captured graph is right for.
 
 A trace holds only under its assumptions, but most of them are artefacts of PyTorch's kernels. Each
-is tried at the nearest sizes that break it, and is kept only if the graph then differs from the
-eager model. A branch in the model's own code is always kept. Sizes that the eager model rejects
-need no condition, since lowering derives what the layers need.
+is tried at the nearest sizes that break it and at some farther on, and is kept only if the graph
+then differs from the eager model. A branch in the model's own code is always kept. Sizes that the
+eager model rejects need no condition, since lowering derives what the layers need.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, islice
 
@@ -22,10 +23,12 @@ from octavo.program.dims import Condition, Dim, Shape, Sizes
 _PROBE_BATCH, _PROBE_SIZE = 3, 16
 _FARTHEST_PROBE = 1100
 _MOST_SPLITS = 32
+_MOST_ELEMENTS = 2**16
 _BEYOND_ANY_SIZE = 2**31 - 2
 
 _AT_ONE = "it takes another path at size 1"
 _BY_THE_CODE = "its code loops over this size, tests it or turns it into a plain number"
+_UNTRACED = "it uses this size in a way that tracing cannot follow"
 _TOO_INTRICATE = "the sizes that it derives from this one are too intricate to trace"
 
 
@@ -46,6 +49,7 @@ def settle_sizes(trace: Trace, prober: Prober) -> FreeSizes:
     search.keep_branches()
     search.try_size_one()
     search.try_guards()
+    search.try_larger_sizes()
     search.find_fixed_axes(trace.held)
     search.find_tied_axes()
     return FreeSizes(traced.shapes, tuple(search.kept), tuple(search.gaps), traced.translator)
@@ -111,20 +115,44 @@ class _Search:
             alone, together = self.base | {name: 1}, self.base | ones | {name: 1}
             trials = [sizes for sizes in (alone, together) if _all_hold(self.kept, sizes)]
             outcomes = [self._outcome(sizes) for sizes in trials]
-            if Outcome.DIFFERS in outcomes:
+            if any(outcome.is_wrong for outcome in outcomes):
                 self._keep(Condition(dims.symbol(name), "!=", 1, _AT_ONE), is_gap=True)
             elif outcomes == [Outcome.AGREES] * 2:
                 ones[name] = 1
 
     def try_guards(self) -> None:
+        unproven = []
         for guard in self.traced.guards:
             if _holds_above_one(guard) or _bounds_an_index_type(guard):
                 continue
             outcomes = [self._outcome(sizes) for sizes in self._nearest_failures(guard)]
-            if Outcome.DIFFERS in outcomes:
+            if any(outcome.is_wrong for outcome in outcomes):
                 self._keep(guard, is_gap=True)
-            elif not outcomes and _is_upper_bound(guard) and not self._is_kept(guard):
+            elif outcomes:
+                unproven.append(guard)
+            elif _is_upper_bound(guard) and not self._is_kept(guard):
                 self._keep(guard, is_gap=False)
+            elif guard.relation == "==" and self._fails_far_out(guard):
+                self._keep(guard, is_gap=True)  # Such as the number of pieces of a split.
+        # Two paths often meet at their boundary, as a slice does with all that it is cut from.
+        for guard in unproven:
+            if Outcome.DIFFERS in map(self._outcome, self._farther_failures(guard)):
+                self._keep(guard, is_gap=True)
+
+    def try_larger_sizes(self) -> None:
+        """A test of a size's type leaves no assumption, and the path for size 1 is not traced."""
+        batches = [name for name, (_, axis) in self.homes.items() if axis == 0]
+        for names in batches, [name for name in self.homes if name not in batches]:
+            if self._differs_when_larger(self.base, names):
+                blamed = [name for name in names if self._differs_when_larger(self.base, [name])]
+                for name in blamed or names:
+                    fixed = Condition(dims.symbol(name), "==", self.traced.sizes[name], _UNTRACED)
+                    self._keep(fixed, is_gap=True)
+        margins = (x.left - x.right for x in self.traced.branches if _holds_above_one(x))
+        for name in sorted(set().union(*map(dims.symbols, margins))):
+            others = [other for other in self.homes if other != name]
+            if self._differs_when_larger(self.base | {name: 1}, others, factor=16):
+                self._keep(Condition(dims.symbol(name), "!=", 1, _AT_ONE), is_gap=True)
 
     def find_fixed_axes(self, held: set[Axis]) -> None:
         base = self._axis_sizes(self.base)
@@ -161,7 +189,8 @@ class _Search:
     def _keep(self, condition: Condition, is_gap: bool) -> None:
         self.kept.append(condition)
         # A line that runs in every block of a model is reported once.
-        if is_gap and (condition.source == _AT_ONE or condition.source not in self._reported):
+        is_new = condition.source in (_AT_ONE, _UNTRACED) or condition.source not in self._reported
+        if is_gap and is_new:
             self._reported.add(condition.source)
             self.gaps.append(
                 f"The quantized graph needs {condition.left} {condition.relation} "
@@ -197,16 +226,56 @@ class _Search:
 
     def _nearest_failures(self, condition: Condition) -> Iterator[Sizes]:
         """The nearest failure below and above, moving each of its sizes alone and all together."""
+        for group, size, limit in self._directions(condition):
+            for values in range(size, 0, -1), range(size + 1, limit):
+                yield from islice(self._failures(condition, group, values), 1)
+
+    def _farther_failures(self, condition: Condition) -> Iterator[Sizes]:
+        """Beyond the nearest, at a fraction or multiple of a size that the model takes."""
+        for group, size, limit in self._directions(condition):
+            for sizes in islice(self._failures(condition, group, range(size, 0, -1)), 1):
+                halves = (size >> shift for shift in range(1, size.bit_length()))
+                lower = (value for value in halves if value < sizes[group[0]])
+                yield from islice(self._failures(condition, group, lower), 1)
+            for sizes in islice(self._failures(condition, group, range(size + 1, limit)), 1):
+                higher = range((sizes[group[0]] // size + 1) * size, 2 * limit, size)
+                yield from islice(self._failures(condition, group, higher), 1)
+
+    def _fails_far_out(self, condition: Condition) -> bool:
+        return any(
+            any(self._failures(condition, group, (size << shift for shift in range(1, 24))))
+            for group, size, _ in self._directions(condition)
+        )
+
+    def _directions(self, condition: Condition) -> Iterator[tuple[tuple[str, ...], int, int]]:
+        """Each group of sizes that move together, with where it starts and how far it may go."""
         names = tuple(sorted(dims.symbols(condition.left - condition.right)))
         for group in dict.fromkeys([*((name,) for name in names), names] if names else []):
             size = min(self.base[name] for name in group)
-            for values in (
-                range(size, 0, -1),
-                range(size + 1, size + _FARTHEST_PROBE // len(group) ** 2),
-            ):
-                trials = (self.base | dict.fromkeys(group, value) for value in values)
-                failures = (x for x in trials if not condition.holds(x))
-                yield from islice((x for x in failures if _all_hold(self.kept, x)), 1)
+            yield group, size, size + _FARTHEST_PROBE // len(group) ** 2
+
+    def _failures(
+        self, condition: Condition, group: Sequence[str], values: Iterable[int]
+    ) -> Iterator[Sizes]:
+        trials = (self.base | dict.fromkeys(group, value) for value in values)
+        return (x for x in trials if not condition.holds(x) and _all_hold(self.kept, x))
+
+    def _differs_when_larger(
+        self, start: dict[str, int], names: Sequence[str], factor: int = 4
+    ) -> bool:
+        affordable = max(_MOST_ELEMENTS, self._elements(self.traced.sizes))
+        while factor > 1:
+            sizes = start | {name: factor * start[name] for name in names}
+            is_legal = self._elements(sizes) <= affordable and _all_hold(self.kept, sizes)
+            if is_legal and (outcome := self._outcome(sizes)) is not Outcome.REJECTED:
+                return outcome is Outcome.DIFFERS
+            factor //= 2
+        return False
+
+    def _elements(self, sizes: Sizes) -> int:
+        return sum(
+            math.prod(dims.evaluate(x, sizes) for x in shape) for shape in self.traced.shapes
+        )
 
     def _independent_groups(self, names: list[str]) -> Iterator[list[str]]:
         subsets = (x for size in range(1, len(names) // 2 + 1) for x in combinations(names, size))

@@ -1,6 +1,7 @@
 """Compare a captured graph with the eager model on inputs of chosen sizes."""
 
 import enum
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch import Tensor
 from torch.fx import Interpreter
 
 from octavo.errors import OctavoError
+from octavo.graph.capture.legal_indices import LegalIndices, zeroed_if_index
 from octavo.graph.capture.module import CapturedGraph
-from octavo.graph.capture.resize import Axis, axes_of, resized
+from octavo.graph.capture.resize import Axis, accepts_sizes, axes_of, resized
 from octavo.graph.capture.subject import Subject, plain_inference
 from octavo.graph.capture.values import describe
 from octavo.program.structure import Constant, Group, Slot, Structure
@@ -24,7 +26,12 @@ _MOST_FLIPS = 0.01
 class Outcome(enum.Enum):
     AGREES = enum.auto()
     DIFFERS = enum.auto()
+    FAILS = enum.auto()  # Only the graph raises.
     REJECTED = enum.auto()  # By the eager model.
+
+    @property
+    def is_wrong(self) -> bool:
+        return self in (Outcome.DIFFERS, Outcome.FAILS)
 
 
 class Prober:
@@ -38,11 +45,16 @@ class Prober:
     def outcome(self, sizes: Mapping[Axis, int]) -> Outcome:
         key = tuple((axes_of(self._samples) | dict(sizes)).values())
         if key not in self._outcomes:
-            self._outcomes[key] = self._compare(resized(self._samples, sizes))
+            outcome = self._compare(tensors := resized(self._samples, sizes))
+            zeroed = list(map(zeroed_if_index, tensors))
+            # The model may take these sizes, and refuse only an index into what was cut off.
+            if outcome is Outcome.REJECTED and any(map(operator.is_not, zeroed, tensors)):
+                outcome = self._compare(zeroed)
+            self._outcomes[key] = outcome
         return self._outcomes[key]
 
     def accepts(self, sizes: Mapping[Axis, int]) -> bool:
-        return self.subject.accepts(resized(self._samples, sizes))
+        return accepts_sizes(self.subject, sizes)
 
     def matches(self, result: Any, outputs: Sequence[Tensor]) -> bool:
         """Whether the graph's flat `outputs` are the eager model's `result`."""
@@ -57,14 +69,15 @@ class Prober:
 
     def _compare(self, tensors: list[Tensor]) -> Outcome:
         try:
-            result = self.subject.run(tensors)
+            with LegalIndices():
+                result = self.subject.run(tensors)
         except Exception:
             return Outcome.REJECTED
         try:
-            with plain_inference():
+            with plain_inference(), LegalIndices():
                 outputs = Interpreter(self.graph).run(*tensors)
         except Exception:
-            return Outcome.DIFFERS
+            return Outcome.FAILS
         return Outcome.AGREES if self.matches(result, outputs) else Outcome.DIFFERS
 
 
@@ -84,7 +97,8 @@ def close(expected: Tensor, actual: Tensor, share: float) -> bool:
     noise = (expected - actual).where(finite, 0).abs().double().square().sum()
     signal = expected.where(finite, 0).abs().double().square().sum()
     limit = share * signal + _NOISE_FLOOR * expected.numel()
-    return torch.equal(finite, actual.isfinite()) and bool(noise <= limit)
+    others = expected[~finite], actual[~finite].to(expected.dtype)
+    return bool(noise <= limit) and torch.allclose(*others, equal_nan=True)
 
 
 def _align(traced: Structure, eager: Structure, tensors: list[Tensor]) -> list[Tensor] | None:

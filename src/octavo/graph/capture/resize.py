@@ -7,6 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from octavo.graph.capture.legal_indices import LegalIndices
 from octavo.graph.capture.subject import Subject
 
 Axis: TypeAlias = tuple[int, int]  # Which input, and which of its axes.
@@ -27,6 +28,12 @@ def axes_of(tensors: Sequence[Tensor]) -> dict[Axis, int]:
     return {(i, axis): size for i, x in enumerate(tensors) for axis, size in enumerate(x.shape)}
 
 
+def accepts_sizes(subject: Subject, sizes: Mapping[Axis, int]) -> bool:
+    tensors = resized(subject.example, sizes)
+    with LegalIndices():
+        return subject.accepts(tensors)
+
+
 def grow_single_axes(subject: Subject) -> dict[Axis, int]:
     """Larger sizes for the example's axes of size 1, as far as the model accepts them.
 
@@ -39,9 +46,7 @@ def grow_single_axes(subject: Subject) -> dict[Axis, int]:
 
     def try_growing(group: Iterable[Axis], size: int) -> None:
         trial = dict.fromkeys(group, size)
-        if not trial.keys() & grown.keys() and subject.accepts(
-            resized(subject.example, grown | trial)
-        ):
+        if not trial.keys() & grown.keys() and accepts_sizes(subject, grown | trial):
             grown.update(trial)
 
     for group in dict.fromkeys(_groups(single)):
