@@ -346,7 +346,7 @@ class RandomGraph:
         x = self.floats(x, 4)
         sizes = [self.pick(1, 4, 13, self.size(x, axis)) for axis in (3, 2)]
         nearest = self.rng.random() < 0.4
-        odd = () if nearest else (1.05, 2.1)  # PyTorch's own nearest kernels disagree on these.
+        odd = () if nearest else (1.05, 2.1)  # Nearest would depend on the tensor's layout.
         factors = [self.pick(0.5, 1.0, 1.5, 2.0, *odd) for _ in range(2)]
         sizes, factors = self.pick((sizes, None), (None, factors))
         if nearest:

@@ -117,7 +117,9 @@ def test_conv_transpose2d_equals_exact_sums(window):
 
 
 @pytest.mark.parametrize(
-    "options", [{"scale_factor": 2}, {"scale_factor": (1.7, 0.4)}, {"size": (41, 3)}, {"size": 23}]
+    "options",
+    [{"scale_factor": factor} for factor in (2, (1.7, 0.4), (1.05, 2.1), (8, 2.1))]
+    + [{"size": (41, 3)}, {"size": 23}],
 )
 def test_upsampling_picks_pytorchs_pixels(options):
     x = random_tensor(np.random.default_rng(3), (2, 3, 14, 9), qint8, [1, 2, 3], [0, 1, 2], axis=1)

@@ -11,6 +11,8 @@ from octavo.tensor.qparams import as_integer, single_number
 from octavo.tensor.qtensor import QTensor
 
 _LONGEST_SIDE = 2**24  # Positions are computed in float32.
+SMALL_IMAGE = 128
+"""Up to this sum of its sides, PyTorch ignores the factor of a side that it keeps or doubles."""
 
 
 def upsample_nearest2d(
@@ -30,7 +32,14 @@ def upsample_nearest2d(
     both = setting if isinstance(setting, Sequence) else (setting, setting)
     if len(both) != 2:
         raise OctavoError(f"{name} is {setting}, but must be one or two numbers.")
-    rows, columns = (_sources(*each, name) for each in zip(x.shape[2:], both, strict=True))
+    rows, columns = sources = [
+        _sources(*each, name) for each in zip(x.shape[2:], both, strict=True)
+    ]
+    if len(rows) + len(columns) <= SMALL_IMAGE:
+        rows, columns = (
+            _sources(length, len(own), "size") if len(own) in (length, 2 * length) else own
+            for length, own in zip(x.shape[2:], sources, strict=True)
+        )
     result = run_take(run_take(x.data, columns, 3, x.device), rows, 2, x.device)
     return QTensor(result, x.params, x.as_torch, x.device)
 

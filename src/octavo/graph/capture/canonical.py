@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from octavo.graph.capture.constants import Constants
 from octavo.graph.capture.errors import NotCapturable
 from octavo.graph.capture.exported import ReplayedModel, class_named, exported_stack
+from octavo.graph.capture.layouts import keep_layouts, traced_layouts, traced_size
 from octavo.graph.capture.module import CapturedGraph
 from octavo.graph.capture.products import make_linear
 from octavo.graph.capture.stand_ins import ATEN_OPS
@@ -40,9 +41,11 @@ def canonical_graph(
     """`prefix` is the path of `model` within the whole. Nodes keep export's `val` for now."""
     constants = _copy_graph(program, model, input_names, prefix)
     graph = constants.graph
+    layouts = traced_layouts(graph)
     for node in list(graph.nodes):
         if node.op == "call_function":
             _simplify(node)
+    keep_layouts(layouts)
     constants.drop_dead_code()
     constants.fold()
     constants.drop_dead_code()
@@ -179,7 +182,7 @@ def _fix_squeeze(node: Any) -> None:
     shape = node.args[0].meta["val"].shape
     asked = node.args[1] if len(node.args) > 1 else range(len(shape))
     axes = [asked] if isinstance(asked, int) else asked
-    traced = [x if isinstance(x, int) else x.node.hint for x in shape]
+    traced = list(map(traced_size, shape))
     ones = sorted(axis % len(shape) for axis in axes if shape and traced[axis] == 1)
     node.target, node.args = aten.squeeze.dims, (node.args[0], ones)
 

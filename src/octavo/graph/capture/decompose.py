@@ -28,6 +28,7 @@ _WHOLE_NAMES = """
     adaptive_avg_pool1d.default adaptive_avg_pool2d.default adaptive_avg_pool3d.default
     upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec upsample_linear1d.vec
     upsample_bilinear2d.vec upsample_trilinear3d.vec upsample_bicubic2d.vec
+    _upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec
     pad.default constant_pad_nd.default pixel_shuffle.default pixel_unshuffle.default
     tril.default triu.default unfold.default
 """

@@ -148,6 +148,51 @@ def _adaptive_max_pool(count: int, input: Tensor, output_size: Any, **_: Any) ->
     return input.amax(list(range(-count, 0)), keepdim=True) if is_global else None
 
 
+def _adaptive_average_pool1d(input: Tensor, output_size: Any) -> Tensor | None:
+    (size,) = _each(output_size, 1)
+    if not isinstance(size, SymInt):
+        return None
+    return aten.adaptive_avg_pool2d(input.unsqueeze(-2), [1, size]).squeeze(-2)
+
+
+def _interpolate(x: Tensor, *, size: Any, scale_factor: Any, mode: str, **_: Any) -> Tensor | None:
+    if mode != "area" or x.ndim != 3:
+        return None
+    if size is None:
+        size = torch.sym_int(x.shape[2] * _each(scale_factor, 1)[0])
+    return _adaptive_average_pool1d(x, size)
+
+
+def _transposed_convolution(
+    count: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor | None:
+    """`output_size` makes the output's padding a formula. Pad by the most, and cut off the rest."""
+    wanted = _each(output_padding, count)
+    if not any(isinstance(extra, SymInt) for extra in wanted):
+        return None
+    limits = map(max, _each(stride, count), _each(dilation, count))
+    used = [
+        limit - 1 if isinstance(extra, SymInt) and not extra.node.expr.is_number else int(extra)
+        for extra, limit in zip(wanted, limits, strict=True)
+    ]
+    convolve = getattr(torch, f"conv_transpose{count}d")
+    result = convolve(input, weight, bias, stride, padding, used, groups, dilation)
+    for axis, extra, most in zip(range(-count, 0), wanted, used, strict=True):
+        if not 0 <= extra <= most:  # Capture keeps this test as a condition on the sizes.
+            raise ValueError("the output size does not suit the input")
+        if not statically_known_true(extra == most):
+            result = result.narrow(axis, 0, result.shape[axis] - most + extra)
+    return result
+
+
 def _instance_norm(
     x: Tensor, *, running_mean: Any, weight: Any, bias: Any, eps: float, **_: Any
 ) -> Tensor | None:
@@ -176,8 +221,10 @@ def _each(value: Any, count: int) -> list[Any]:
 
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
+    functional.adaptive_avg_pool1d: _adaptive_average_pool1d,
     functional.dropout: _dropout,
     functional.instance_norm: _instance_norm,
+    functional.interpolate: _interpolate,
     torch.linspace: _linspace,
 }
 for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
@@ -186,6 +233,7 @@ for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
 for _count in (1, 2, 3):
     _STAND_INS |= {
         getattr(torch, f"max_pool{_count}d"): partial(_max_pool, _count),
+        getattr(torch, f"conv_transpose{_count}d"): partial(_transposed_convolution, _count),
         getattr(functional, f"max_pool{_count}d"): partial(_max_pool, _count),
         getattr(functional, f"avg_pool{_count}d"): partial(_average_pool, _count),
         getattr(functional, f"adaptive_max_pool{_count}d"): partial(_adaptive_max_pool, _count),

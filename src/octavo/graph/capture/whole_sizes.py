@@ -1,4 +1,4 @@
-"""Compute a size that the model takes through a fraction, as in `math.ceil(n / 2)`, in integers."""
+"""Compute a size in integers if it comes from a stride, or a fraction as in `math.ceil(n / 2)`."""
 
 import operator
 from functools import partial, reduce
@@ -51,7 +51,8 @@ def make_sizes_whole(
 
     for node in list(graph.nodes):
         value, sources = node.meta.get("val"), node.all_input_nodes
-        if isinstance(value, torch.SymInt) and any(map(_is_fraction, sources)):
+        is_stride = node.target is torch.ops.aten.sym_stride.int
+        if isinstance(value, torch.SymInt) and (is_stride or any(map(_is_fraction, sources))):
             try:
                 size = translator.dim(value.node.expr)
             except (KeyError, ValueError):

@@ -7,8 +7,8 @@ from typing import Any
 from octavo.lowering.context import Context, lowers
 from octavo.lowering.rules.layout import constant_pad, moves, require_axes
 from octavo.lowering.values import Lazy
-from octavo.program.dims import Dim, Shape, maximum
-from octavo.program.expr import Expr, gather, load, rewrite, select
+from octavo.program.dims import Dim, Shape, maximum, product
+from octavo.program.expr import Expr, const, gather, load, rewrite, select
 from octavo.program.functions import clamp
 from octavo.program.views import positions, with_item
 
@@ -21,6 +21,9 @@ def gather_axes(
     """A tensor of `shape` read from `x`. Each axis of `x` is either `kept`, as the axis of the
     result that it maps to, or indexed by an expression over `shape`."""
     x = c.lazy(x)
+    if any(x.shape[axis] == 0 for axis in indices):
+        c.require(product(shape), "==", 0)
+        return Lazy(shape, const(0, x.dtype))
     loads = all(node.op == "load" and node.view.buffer for node in x.nodes if node.view is not None)
     # Gathering each operand spares dequantizing a whole table to read a few of its rows.
     direct = loads and x.views and len(x.nodes) <= _MOST_NODES_GATHERED

@@ -10,7 +10,7 @@ from octavo.lowering.context import Context, lowers
 from octavo.lowering.rules.pointwise import common_dtype
 from octavo.lowering.rules.quantized import with_storage
 from octavo.lowering.values import Dequantized, Lazy, Quantized
-from octavo.program.dims import Dim, ceil_divide, is_nonnegative, maximum, minimum, product
+from octavo.program.dims import Dim, Shape, ceil_divide, is_nonnegative, maximum, minimum, product
 from octavo.program.views import View, with_item
 
 _TO_THE_END = 2**63 - 1
@@ -47,14 +47,19 @@ def identity(c: Context, x: Any, **_: Any) -> Any:
 def reshape(c: Context, x: Lazy, shape: Sequence[Dim]) -> Lazy:
     if not isinstance(shape, Sequence):
         raise c.unsupported("it views the bits of one dtype as another")
+    return c.reshape(x, _filled_in(shape, product(x.shape)))
+
+
+def _filled_in(shape: Sequence[Dim], count: Dim) -> Shape:
+    """`shape` without its -1, if it holds `count` elements."""
     known = product(size for size in shape if size != -1)
-    return c.reshape(x, tuple(product(x.shape) // known if size == -1 else size for size in shape))
+    return tuple(count // known if size == -1 else size for size in shape)
 
 
 @lowers(aten.unflatten.int)
 def unflatten(c: Context, x: Any, axis: int, sizes: Sequence[Dim]) -> Lazy:
     axis %= len(x.shape)
-    return reshape(c, x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
+    return reshape(c, x, (*x.shape[:axis], *_filled_in(sizes, x.shape[axis]), *x.shape[axis + 1 :]))
 
 
 @lowers(aten.flatten.using_ints)
@@ -175,6 +180,18 @@ def unfold(c: Context, x: Lazy, axis: int, size: Dim, step: Dim) -> Lazy:
         )
 
     return c.rearrange(c.settled(x), windows)
+
+
+@moves("as_strided")
+def as_strided(
+    c: Context, x: Lazy, shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None = None
+) -> Lazy:
+    """Capture has put the axes of `x` in the order that they had in memory."""
+    flat = c.dense_along(c.reshape(x, (product(x.shape),)), 0)
+    strides = tuple(0 if size == 1 else step for size, step in zip(shape, strides, strict=True))
+    view = replace(flat, shape=tuple(shape), strides=strides, offset=flat.offset + (offset or 0))
+    c.require(flat.offset + flat.shape[0], ">=", view.last_index() + 1)
+    return Lazy.of(view)
 
 
 @moves("diagonal")

@@ -18,6 +18,8 @@ def _places(x: Any) -> Lazy:
 
 def _write(c: Context, x: Any, places: Lazy, values: Any, accumulate: bool) -> Lazy:
     x = c.lazy(x)
+    if 0 in places.shape:
+        return x
     if accumulate and x.dtype == "bool":
         raise c.unsupported("there is no step that accumulates bools")
     values = c.expand(values, places.shape).map(lambda e: e.to(x.dtype))

@@ -22,8 +22,8 @@ def _keys(c: Context, x: Lazy, descending: bool) -> Lazy:
     if x.dtype == "float32":
         bits = (value + 0.0).bits_as("int32")  # Adding 0 makes -0 equal to it.
         value = select(is_nan(value), 2**31 - 1, bits ^ (bits >> 31 & 2**31 - 1))
-    elif x.dtype == "int64":
-        raise c.unsupported("there is no step that sorts int64 tensors")
+    elif x.dtype in ("int64", "float64"):
+        raise c.unsupported(f"there is no step that sorts {x.dtype} tensors")
     value = value.to("int64") if descending else ~value.to("int64")
     return c.settled(Lazy(x.shape, value << 32 | _LAST - load(positions(x.shape, -1))))
 
@@ -58,6 +58,7 @@ def _by_counting(c: Context, keys: Lazy, count: Dim) -> Lazy:
 def top(
     c: Context, x: Any, count: Dim, axis: int = -1, largest: bool = True, *_: Any
 ) -> list[Lazy]:
+    layout.require_axes(c, x)
     x = layout.transpose(c, c.settled(x), axis, -1)
     length = x.shape[-1]
     c.require(length, ">=", count)
@@ -79,4 +80,5 @@ def top(
 def sort(
     c: Context, x: Any, dim: int = -1, descending: bool = False, stable: Any = None
 ) -> list[Lazy]:
+    layout.require_axes(c, x)
     return top(c, x, x.shape[dim], dim, descending)
