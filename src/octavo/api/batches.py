@@ -9,7 +9,6 @@ from torch import Tensor
 
 from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Call, Forward
-from octavo.graph.capture.inputs import check_finite
 from octavo.graph.capture.values import tensors_in
 
 MEMORY_LIMIT = 256 * 2**20
@@ -48,7 +47,6 @@ def read_batch(forward: Forward, batch: Any) -> Call:
                 raise OctavoError(
                     f"{name} is sparse, nested or on the meta device. Give a dense tensor."
                 )
-            check_finite(name, tensor)
     return call.copy()
 
 

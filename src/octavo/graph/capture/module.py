@@ -10,7 +10,8 @@ from torch.fx import GraphModule, Interpreter, Node
 from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Call
 from octavo.graph.capture.errors import summary
-from octavo.graph.capture.inputs import check_finite, flat_inputs
+from octavo.graph.capture.inputs import flat_inputs
+from octavo.graph.capture.non_finite import check_masked
 from octavo.graph.capture.pickling import pack, unpack
 from octavo.graph.capture.subject import describe_value
 from octavo.graph.stage import stage_of
@@ -34,10 +35,10 @@ class CapturedGraph(GraphModule):
         is_calibrating = stage_of(self) == "observed"
         samples = self.meta.get("samples") if is_calibrating else None
         if is_calibrating:
-            for expected, tensor in zip(self.interface.inputs, tensors, strict=True):
-                check_finite(expected.name, tensor)
+            inputs = {x.name: t for x, t in zip(self.interface.inputs, tensors, strict=True)}
+            check_masked(self, inputs, samples.seen if samples and samples.is_open else None)
             for index, x in enumerate(tensors):
-                if x.is_floating_point() and x.any():
+                if x.is_floating_point() and (x := x[x.isfinite()]).any():
                     self.note_extremes(index, [(x.min().item(), x.max().item())])
         result = model_result(self.interface.signature, self.run_apart(tensors))
         if samples:
