@@ -25,6 +25,9 @@ def export(
             "--plain", help="Keep each layer a bare Q/DQ pattern. Wrong on x86 without VNNI."
         ),
     ] = False,
+    verify: Annotated[
+        bool, typer.Option(help="Run the file against the model, if ONNX Runtime is installed.")
+    ] = True,
 ) -> None:
     """Write a saved model as ONNX."""
     if output.suffix.lower() != ".onnx":
@@ -32,5 +35,5 @@ def export(
     check_writable(output, ONNX_FILE)
     read_program(file)  # A bad file is refused before torch is imported, which takes seconds.
     say(f"Exporting {file}")
-    octavo.export_onnx(file, output, plain=plain)
+    octavo.export_onnx(file, output, plain=plain, verify=verify)
     say(f"Wrote {output} ({decimal(output.stat().st_size)})")

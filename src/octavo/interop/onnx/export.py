@@ -1,10 +1,12 @@
 """`octavo.export_onnx`"""
 
 import json
+import operator
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -23,10 +25,12 @@ from octavo.graph.capture.subject import plain_inference
 from octavo.graph.stage import stage_of
 from octavo.interop.extras import require_extra
 from octavo.interop.onnx.file import replacing_export
+from octavo.interop.onnx.mends.arithmetic import floor_of_sizes
 from octavo.interop.onnx.rewrite import in_onnx_terms
+from octavo.interop.onnx.trials import shape_at, traced_sizes
+from octavo.interop.onnx.verify import verify_export
 from octavo.program import dims
 from octavo.program.file import read_program
-from octavo.program.input_sizes import read_sizes
 from octavo.program.interface import Interface
 from octavo.writing import check_path
 
@@ -34,7 +38,9 @@ OPSET = 20  # The first with Gelu.
 _FACTS = ("source", "labels")
 
 
-def export_onnx(model: Any, path: str | os.PathLike[str], *, plain: bool = False) -> None:
+def export_onnx(
+    model: Any, path: str | os.PathLike[str], *, plain: bool = False, verify: bool = True
+) -> None:
     """Write a quantized model as standard ONNX, in which its free sizes stay free.
 
     `model` is what `quantize`, `convert`, `convert_to_reference` or `load` returned, or the path
@@ -42,6 +48,9 @@ def export_onnx(model: Any, path: str | os.PathLike[str], *, plain: bool = False
 
     Some layers are respelled for ONNX Runtime's kernels, and for x86 CPUs without VNNI. With
     `plain`, each is a bare Q/DQ pattern, which such CPUs can get wrong.
+
+    Where ONNX Runtime is installed, the file is run against the model first, and on a mismatch
+    none is written. `verify=False` leaves that out.
     """
     require_extra("onnx", "onnxscript", "ONNX export")
     check_path(path)
@@ -55,6 +64,8 @@ def export_onnx(model: Any, path: str | os.PathLike[str], *, plain: bool = False
         exported = _translate(in_onnx_terms(reference, plain), interface, metadata)
         with replacing_export(path, exported) as draft:
             onnx.checker.check_model(draft)
+            if verify and find_spec("onnxruntime"):
+                verify_export(draft, reference, interface, plain)
 
 
 def _reference_of(model: Any) -> tuple[GraphModule, Interface, Mapping[str, Any]]:
@@ -87,6 +98,7 @@ def _translate(graph: GraphModule, interface: Interface, metadata: Mapping[str, 
             output_names=_output_names(interface),
             dynamic_shapes=tuple(_free_axes(each.shape) for each in interface.inputs),
             opset_version=OPSET,
+            custom_translation_table={operator.floordiv: floor_of_sizes},
             verbose=False,
         )
     ClearMetadataAndDocStringPass()(exported.model)  # Tracebacks, with this machine's paths.
@@ -114,17 +126,10 @@ def _as_refusal() -> Iterator[None]:
 
 
 def _example(graph: GraphModule, interface: Interface) -> tuple[Tensor, ...]:
-    """Inputs that are only traced. Tracing would fix a size of 1, so those grow where they may."""
-    shapes = [node.meta["shape"] for node in graph.graph.find_nodes(op="placeholder")]
-    sizes = read_sizes(interface, shapes)
-    single = [name for name, size in sizes.items() if size == 1]
-    for names in (single, *([name] for name in single)):
-        grown = sizes | dict.fromkeys(names, 2)
-        if all(condition.holds(grown) for condition in interface.conditions):
-            sizes = grown
+    """Inputs that are only traced."""
+    sizes = traced_sizes(graph, interface)
     return tuple(
-        torch.zeros([dims.evaluate(x, sizes) for x in each.shape], dtype=getattr(torch, each.dtype))
-        for each in interface.inputs
+        torch.zeros(shape_at(x, sizes), dtype=getattr(torch, x.dtype)) for x in interface.inputs
     )
 
 

@@ -10,19 +10,19 @@ from torch import Tensor
 from octavo.graph.ops import peak_scales
 
 
-def _emit(op: str, inputs: Sequence[Tensor], dtype: torch.dtype, **attributes: Any) -> Tensor:
+def emit(op: str, inputs: Sequence[Tensor], dtype: torch.dtype, **attributes: Any) -> Tensor:
     return torch.onnx.ops.symbolic(op, inputs, attributes, dtype=dtype, shape=inputs[0].shape)
 
 
 def round_trip(x: Tensor, scale: Tensor, zero_point: Tensor, *limits: Tensor) -> Tensor:
-    q = _emit("QuantizeLinear", (x, scale, zero_point), zero_point.dtype)
+    q = emit("QuantizeLinear", (x, scale, zero_point), zero_point.dtype)
     if limits:
-        q = _emit("Clip", (q, *limits), q.dtype)
-    return _emit("DequantizeLinear", (q, scale, zero_point), torch.float32)
+        q = emit("Clip", (q, *limits), q.dtype)
+    return emit("DequantizeLinear", (q, scale, zero_point), torch.float32)
 
 
 def dequantize(integers: Tensor, scales: Tensor, zero_points: Tensor, axis: int) -> Tensor:
-    return _emit("DequantizeLinear", (integers, scales, zero_points), torch.float32, axis=axis)
+    return emit("DequantizeLinear", (integers, scales, zero_points), torch.float32, axis=axis)
 
 
 def folded(integers: Tensor, scales: Tensor, zero_points: Tensor | None) -> Tensor:
@@ -62,15 +62,3 @@ def repeated(x: Tensor, times: int, axis: int, groups: int) -> Tensor:
 
 def strided(x: Tensor, steps: Sequence[int]) -> Tensor:
     return x[tuple(slice(None, None, step) for step in (1, 1, *steps))]
-
-
-def attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
-    """torch.onnx takes four axes only."""
-    attend: Any = F.scaled_dot_product_attention
-    if query.ndim == key.ndim == value.ndim == 3:
-        return attend(query[None], key[None], value[None], *rest, **options)[0]
-    if query.ndim == key.ndim == value.ndim > 4:
-        batch, operands = query.shape[:-2], (query, key, value, *rest[:1])
-        merged = [x if x is None else x.expand(*batch, -1, -1).flatten(0, -4) for x in operands]
-        return attend(*merged, *rest[1:], **options).unflatten(0, batch[:-1])
-    return attend(query, key, value, *rest, **options)

@@ -13,6 +13,7 @@ from octavo.graph import ops
 from octavo.graph.nodes import argument, aten, constant, is_transposed, readers, tidy
 from octavo.graph.sharing import copy_sharing_constants
 from octavo.interop.onnx import operators
+from octavo.interop.onnx.mends import mend_ops
 from octavo.interop.onnx.operands import Grid, Weight
 
 _WHOLE_STEPS = Grid(1.0, 128, 0, 255)
@@ -35,9 +36,7 @@ def in_onnx_terms(reference: GraphModule, plain: bool) -> GraphModule:
                 if replacement := rewrite(node):
                     node.replace_all_uses_with(replacement)
         module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-    attend = aten.scaled_dot_product_attention.default
-    for node in [node for node in module.graph.nodes if node.target is attend]:
-        node.target = operators.attention
+    mend_ops(module)
     tidy(module)
     return module
 

@@ -1,0 +1,19 @@
+"""Other spellings of the ops that torch.onnx, or ONNX Runtime after it, computes wrongly.
+
+Each is traced in place of its op. It sees dtypes and sizes, and calls the op where that is right.
+"""
+
+from torch.fx import GraphModule
+
+from octavo.interop.onnx.mends import arithmetic, attention, indexing, reductions, windows
+from octavo.interop.onnx.mends.table import MENDS, WITH_NODE
+
+__all__ = ["arithmetic", "attention", "indexing", "mend_ops", "reductions", "windows"]
+
+
+def mend_ops(module: GraphModule) -> None:
+    for node in module.graph.nodes:
+        if node.target in MENDS:
+            if node.target in WITH_NODE:
+                node.kwargs = {**node.kwargs, **WITH_NODE[node.target](node)}
+            node.target = MENDS[node.target]

@@ -1,0 +1,103 @@
+"""Pooling and resizing."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from octavo.graph.nodes import aten
+from octavo.interop.onnx.mends.arithmetic import as_dtype, whole_quotient
+from octavo.interop.onnx.mends.table import mends
+
+SMALL_IMAGE = 128
+
+
+def _each(setting: Any, count: int) -> list[Any]:
+    values = list(setting) if isinstance(setting, list | tuple) else [setting]
+    return values * count if len(values) == 1 else values
+
+
+@mends("avg_pool2d.default avg_pool3d.default")
+def average_pool(
+    op: Any,
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """ONNX has no divisor. Once the zeros are explicit, every window has the kernel's size."""
+    if not divisor_override:
+        return op(x, kernel, stride, padding, ceil_mode, count_include_pad)
+    count = 2 if op is aten.avg_pool2d.default else 3
+    kernel, stride, padding = (_each(each, count) for each in (kernel, stride or kernel, padding))
+    borders: list[int] = []
+    for taps, step, pad in zip(kernel, stride, padding, strict=True):
+        borders[:0] = pad, min(pad + step - 1, taps - 1) if ceil_mode else pad
+    return op(F.pad(x, borders), kernel, stride) * (math.prod(kernel) / divisor_override)
+
+
+@mends("max_pool1d.default")
+def max_pool1d(
+    _: Any,
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil_mode: bool = False,
+) -> Tensor:
+    """Tracing the op itself would fix the length."""
+    window = [1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation]
+    return aten.max_pool2d(x.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
+
+
+@mends(
+    "adaptive_avg_pool1d.default adaptive_avg_pool2d.default adaptive_avg_pool3d.default "
+    "_adaptive_avg_pool2d.default _adaptive_avg_pool3d.default"
+)
+def adaptive_pool(op: Any, x: Tensor, sizes: Any) -> Tensor:
+    """torch.onnx would keep the windows of the example for every size."""
+    olds = x.shape[-len(sizes) :]
+    is_global = all(statically_known_true(size == 1) for size in sizes)
+    if is_global or all(isinstance(size, int) for size in (*olds, *sizes)):
+        return op(x, sizes)
+    for axis, old, new in zip(range(-len(sizes), 0), olds, sizes, strict=True):
+        if not statically_known_true(old == new):
+            edges, count = torch.arange(new)[None] * old, as_dtype(new, torch.int64)
+            starts, stops = (whole_quotient(each, count) for each in (edges, edges + old + new - 1))
+            places = torch.arange(old)[:, None]
+            shares = ((places >= starts) & (places < stops)).to(x.dtype) / (stops - starts)
+            x = (x.movedim(axis, -1) @ shares).movedim(-1, axis)
+    return x
+
+
+def _layout(node: Node) -> dict[str, bool]:
+    return {"channels_last": bool(node.meta.get("channels_last"))}
+
+
+@mends("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec", _layout)
+def nearest(op: Any, x: Tensor, sizes: Any, factors: Any, channels_last: bool) -> Tensor:
+    """ONNX rounds positions otherwise. lowering/rules/resizing.py describes PyTorch's way."""
+    if factors and all(math.log2(factor).is_integer() and factor >= 1 for factor in factors):
+        return op(x, sizes, factors)
+    news = sizes or [torch.sym_int(n * by) for n, by in zip(x.shape[2:], factors, strict=True)]
+    is_packed = _number(sum(news)) <= SMALL_IMAGE if x.ndim == 4 else torch.tensor(False)
+    for axis, new in enumerate(news, start=2):
+        old = x.shape[axis]
+        step = ratio = _number(old) / _number(new)
+        if factors:
+            ignores = (is_packed | channels_last) & ((ratio == 1) | (ratio == 0.5))
+            step = torch.where(ignores, ratio, 1 / factors[axis - 2])
+        x = x.index_select(axis, (torch.arange(new) * step).long().clamp(max=old - 1))
+    return x
+
+
+def _number(size: Any) -> Tensor:
+    return as_dtype(size, torch.float32)
