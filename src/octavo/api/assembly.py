@@ -36,6 +36,9 @@ class Layout:
     multiply_adds: tuple[int, ...] = ()
     eager_layers: tuple[LayerReport, ...] = ()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
+        return self
+
 
 class Part(nn.Module):
     """Runs the first variant that takes a call, and the float module if none does.

@@ -1,5 +1,6 @@
 """A quantized Hugging Face model, in the form that `transformers.pipeline` expects."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NoReturn
 
@@ -7,17 +8,15 @@ from octavo.api.assembly import Assembly
 from octavo.api.lowered import LoweredGraph
 from octavo.api.quantized import QuantizedModel
 from octavo.errors import OctavoError
-from octavo.graph.capture.calls import with_signature
 from octavo.report.decisions import Report
 
 
 class QuantizedPretrainedModel(QuantizedModel):
     """Each architecture has a subclass of its name, since pipelines go by the class's name."""
 
-    def __init__(self, body: LoweredGraph | Assembly, report: Report, meta: dict[str, Any]) -> None:
-        super().__init__(body, report, meta)
+    def _entry(self, meta: dict[str, Any]) -> Callable[..., Any]:
         self._traits = meta["traits"]
-        self.forward = with_signature(self._without_idle_flags, meta["forward"])
+        return self._without_idle_flags
 
     def can_generate(self) -> bool:
         """Pipelines that generate cannot be built without this, and `generate` says more."""

@@ -2,14 +2,17 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from inspect import signature
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
 from octavo.api.assembly import Assembly
+from octavo.api.fixed_attributes import FixedAttributes
 from octavo.api.lowered import LoweredGraph, ProgramRunner
 from octavo.api.stored_reference import with_reference
 from octavo.errors import OctavoError
@@ -21,23 +24,82 @@ from octavo.program.file import write_program
 from octavo.program.program import Program
 from octavo.report.decisions import Report
 
+_OWN = ("report", "metadata", "_traits")
+_HOOK_METHODS = ("register_forward_hook", "register_forward_pre_hook")
+
 
 class QuantizedModel(nn.Module):
     """Is called like the float model, and gives the same structure and classes back.
 
     `report` says what was done to each layer. It has the float model's `config`, and those of its
-    attributes that are plain data.
+    attributes that are plain data. They are for reading: the kernels were made from them.
     """
 
     device = torch.device("cpu")
+    _fixed: FixedAttributes
 
     def __init__(self, body: LoweredGraph | Assembly, report: Report, meta: dict[str, Any]) -> None:
         super().__init__()
         self.body, self.report = body, report
         self.metadata: dict[str, Any] = {"report": report.to_data()}
-        self.forward = with_signature(body.forward, meta["forward"])
+        self.forward = with_signature(self._entry(meta), meta["forward"])
         adopt_attributes(self, meta)
         self.eval()
+        self._seal(meta["traits"].names)
+
+    def _entry(self, meta: dict[str, Any]) -> Callable[..., Any]:
+        return self.body.forward
+
+    def _seal(self, names: Iterable[str]) -> None:
+        own = {*_OWN, *dir(nn.Module()), *dir(type(self))}
+        vars(self)["_fixed"] = FixedAttributes(self, {"body", *names, *vars(self)} - own)
+        forward = partial(_checked, self._fixed, self.forward)
+        self.forward = vars(self)["_forward"] = with_signature(forward, signature(self.forward))
+        self._refuse_inner_hooks()
+
+    def _refuse_inner_hooks(self) -> None:
+        for module in self.body.modules():
+            vars(module).update(dict.fromkeys(_HOOK_METHODS, _refuse_hook))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_fixed" not in state:  # Pickled by version 0.3.0 or before.
+            self._seal(())
+        else:
+            self._refuse_inner_hooks()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._check_free(name, value)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._check_free(name)
+        super().__delattr__(name)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._check_free(name)
+        super().add_module(name, module)
+
+    def register_buffer(self, name: str, *args: Any, **kwargs: Any) -> None:
+        self._check_free(name)
+        super().register_buffer(name, *args, **kwargs)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._check_free(name)
+        super().register_parameter(name, param)
+
+    def _check_free(self, name: str, value: Any = ...) -> None:
+        if fixed := vars(self).get("_fixed"):
+            fixed.check_setting(self, name, value)
+
+    def check_is_all(self) -> None:
+        """Raise if its graphs are no longer all that it does, as they must be for a file."""
+        self._fixed.check_contents()
+        if self._forward_hooks or self._forward_pre_hooks or self.forward is not self._forward:
+            raise OctavoError(
+                "The quantized model has a hook or another forward, which a file cannot hold. "
+                "Remove that, or set it on the float model and quantize again."
+            )
 
     @property
     def programs(self) -> list[Program]:
@@ -63,6 +125,7 @@ class QuantizedModel(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `octavo.load` runs without PyTorch."""
+        self.check_is_all()
         if (program := self.program) is None:
             raise OctavoError(
                 "The model cannot be saved, because a saved model runs without PyTorch. "
@@ -94,6 +157,20 @@ class QuantizedModel(nn.Module):
     def __repr__(self) -> str:
         share = self.report.int8_fraction
         return f"QuantizedModel({len(self.report.layers)} layers, {share:.0%} int8)"
+
+
+def _checked(
+    fixed: FixedAttributes, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    fixed.check_contents()
+    return forward(*args, **kwargs)
+
+
+def _refuse_hook(*args: Any, **kwargs: Any) -> NoReturn:
+    raise OctavoError(
+        "The layers of a quantized model are fused, so a hook on a module inside it would not see "
+        "one. Set it on the quantized model itself, or on the float model before quantizing."
+    )
 
 
 def obstacles(body: LoweredGraph | Assembly) -> tuple[str, ...]:

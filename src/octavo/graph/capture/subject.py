@@ -1,6 +1,5 @@
-"""The model under capture: a private copy, called with flat tensors."""
+"""The model under capture, called with flat tensors."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,8 +10,11 @@ from torch.export import ExportedProgram
 
 from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Call, Forward
+from octavo.graph.capture.copies import copy_module as copy_module
+from octavo.graph.capture.copies import private_copy as private_copy
 from octavo.graph.capture.errors import summary
 from octavo.graph.capture.exported import ExportedModel
+from octavo.graph.capture.hooks import check_hooks
 from octavo.graph.capture.noise import repeatable_noise
 from octavo.graph.capture.silence import without_warnings
 from octavo.graph.capture.values import own_copy
@@ -48,35 +50,6 @@ def unwrapped(model: Any) -> Any:
         return unwrapped(model.module)
     compiled = getattr(model, "_modules", {}).get("_orig_mod")
     return model if compiled is None else unwrapped(compiled)
-
-
-def private_copy(model: nn.Module) -> nn.Module:
-    """A copy on the CPU in eval mode."""
-    private = copy_module(model)
-    private.cpu().eval()
-    for parameter in private.parameters():
-        parameter.requires_grad, parameter.grad = False, None
-    return private
-
-
-def copy_module(
-    model: nn.Module,
-    share_parameters: bool = False,
-    replacing: Mapping[nn.Module, nn.Module] | None = None,
-) -> nn.Module:
-    """Attributes that cannot be copied, such as locks and open files, are shared."""
-    attributes = [value for module in model.modules() for value in vars(module).values()]
-    # The older weight_norm leaves a computed tensor behind, which deepcopy refuses.
-    memo = {id(x): own_copy(x) for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
-    memo |= {id(old): new for old, new in (replacing or {}).items()}
-    if share_parameters:
-        memo |= {id(x): x for x in model.parameters()}
-    try:
-        return copy.deepcopy(model, dict(memo))
-    except (TypeError, RuntimeError, copy.Error):
-        own = {id(x): x for x in (*model.modules(), *model.parameters(), *model.buffers())}
-        shared = {id(x): x for x in attributes if not _can_copy(x, own | memo)}
-        return copy.deepcopy(model, shared | memo)
 
 
 @contextmanager
@@ -137,6 +110,8 @@ class Subject:
     """Takes flat tensors, with the Python arguments of one example held fixed."""
 
     def __init__(self, model: nn.Module, call: Call) -> None:
+        with plain_inference():
+            check_hooks(model, call)
         self.model = model
         forward = Forward.of(model)
         self.example: list[Tensor] = []
@@ -166,11 +141,3 @@ class Subject:
         except Exception:
             return False
         return True
-
-
-def _can_copy(value: Any, memo: dict[int, Any]) -> bool:
-    try:
-        copy.deepcopy(value, memo)
-    except (TypeError, RuntimeError, copy.Error):
-        return False
-    return True

@@ -19,11 +19,14 @@ class Traits:
 
     A Hugging Face model also has an `architecture`, and `idle_flags`: keyword arguments that
     calibration left out, with the values that mean the same as that.
+
+    `names` are all that could be set on the model and change what it does.
     """
 
     attributes: dict[str, Any]
     architecture: str | None
     idle_flags: dict[str, bool]
+    names: frozenset[str] = frozenset()
 
     def drop_idle_flags(self, kwargs: dict[str, Any]) -> None:
         for name, value in self.idle_flags.items():
@@ -37,7 +40,7 @@ def describe_model(model: nn.Module, calls: Sequence[Call]) -> dict[str, Any]:
     attributes = {
         name: value
         for name, value in vars(model).items()
-        if not name.startswith("_") and name != "hf_device_map" and _is_plain(value)
+        if not name.startswith("_") and name != "hf_device_map" and is_plain(value)
     }
     architecture, flags = None, {}
     if is_pretrained(model):
@@ -49,7 +52,7 @@ def describe_model(model: nn.Module, calls: Sequence[Call]) -> dict[str, Any]:
         flags["use_cache"] = False
         given = {name for call in calls for name in forward.by_name(call)}
         flags = {name: value for name, value in flags.items() if name not in given}
-    traits = Traits(attributes, architecture, flags)
+    traits = Traits(attributes, architecture, flags, _names(model))
     return {"forward": forward.plain_signature(), "config": config, "traits": traits}
 
 
@@ -70,9 +73,14 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _is_plain(value: Any) -> bool:
+def _names(model: nn.Module) -> frozenset[str]:
+    """`dir(model)` leaves out the children of a Sequential."""
+    return frozenset((*dir(model), *model._modules)).difference(dir(nn.Module()))
+
+
+def is_plain(value: Any) -> bool:
     if type(value) is dict:
-        return all(map(_is_plain, value.items()))
+        return all(map(is_plain, value.items()))
     if type(value) in (tuple, list):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float, str)
