@@ -18,7 +18,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from octavo.interop.checksums import Checksums
 
 _SHARE_OF_TIME = 0.02
-_SHORT_CALL = 5e-5  # Seconds, of which the smallest sample takes that share already.
+_SHORT_CALL = 1e-4  # Seconds, of which the smallest sample takes that share already.
 # Groups of the checksums that are verified for each second of a call.
 _SLOWEST_PACE, _FIRST_PACE, _FASTEST_PACE = 1e3, 1e5, 2e6
 
