@@ -1,8 +1,10 @@
 """Sizes are probed on inputs that are cut and repeated, which must not crash a kernel."""
 
+import contextlib
+
 import pytest
 import torch
-from small_models import assert_near, assert_same
+from small_models import assert_near, assert_same, with_linear
 from torch import nn
 
 import octavo
@@ -77,3 +79,26 @@ def test_a_size_is_probed_although_the_examples_indices_do_not_fit_it():
     graph = octavo.capture(Neighbours(), (torch.randn(30, 4), torch.arange(20, 30)))
     with pytest.raises(octavo.OctavoError, match=r"nodes\.shape\[0\] is 1"):
         graph(torch.randn(1, 4), torch.zeros(2, dtype=torch.int64))
+
+
+def limit_unless_traced(m, x):
+    return m.first(x if torch.compiler.is_compiling() or x.abs().max() < 6 else x / 10)
+
+
+def limit_if_possible(m, x):
+    with contextlib.suppress(RuntimeError):
+        x = x if x.abs().max() < 6 else x / 10
+    return m.first(x)
+
+
+def change_since_the_last_call(m, x):
+    last, m.last = getattr(m, "last", x.mean()), x.mean()
+    return m.first(x) + m.last - last
+
+
+@pytest.mark.parametrize(
+    "body", [limit_unless_traced, limit_if_possible, change_since_the_last_call]
+)
+def test_what_a_trace_cannot_see_shows_on_other_values(body):
+    with pytest.raises(octavo.OctavoError, match="from call to call, or its code tests values"):
+        octavo.capture(with_linear(body), torch.randn(4, 16))

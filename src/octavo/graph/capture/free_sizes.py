@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, islice
 
+from octavo.graph.capture.errors import NotCapturable
 from octavo.graph.capture.export import Assumptions, Trace
 from octavo.graph.capture.formulas import Translator
 from octavo.graph.capture.probes import Outcome, Prober
@@ -46,6 +47,7 @@ def settle_sizes(trace: Trace, prober: Prober) -> FreeSizes:
     known = _pinned(trace.assumptions({}))
     known |= _Search(trace.assumptions(known), prober).ties()
     search = _Search(traced := trace.assumptions(known), prober)
+    search.try_other_values()
     search.keep_branches()
     search.try_size_one()
     search.try_guards()
@@ -99,6 +101,13 @@ class _Search:
                 for group in self._independent_groups(names):
                     ties.update(dict.fromkeys(group[1:], dims.symbol(group[0])))
         return ties
+
+    def try_other_values(self) -> None:
+        """Code can skip a test of values while it is traced, and state is traced as a constant."""
+        if self.prober.louder_outcome(self._axis_sizes(self.base)) is Outcome.DIFFERS:
+            raise NotCapturable(
+                "its result changes from call to call, or its code tests values unless it is traced"
+            )
 
     def keep_branches(self) -> None:
         for branch in self.traced.branches:

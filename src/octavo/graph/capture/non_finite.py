@@ -53,7 +53,7 @@ def check_masked(observed: GraphModule, inputs: Mapping[str, Tensor], batch: int
 
 
 class _Follower(Interpreter):
-    """Runs the graph without its observers. `sources` has the inputs that each node is spoilt by."""
+    """Runs the graph without its observers. `sources` has the inputs that spoil each node."""
 
     def __init__(
         self, observed: GraphModule, inputs: Mapping[str, Tensor], batch: int | None

@@ -21,6 +21,7 @@ from octavo.program.structure import Constant, Group, Slot, Structure
 _NOISE, _HALF_NOISE = 1e-6, 2e-3
 _NOISE_FLOOR = 1e-12
 _MOST_FLIPS = 0.01
+_LOUDER = 8
 
 
 class Outcome(enum.Enum):
@@ -52,6 +53,12 @@ class Prober:
                 outcome = self._compare(zeroed)
             self._outcomes[key] = outcome
         return self._outcomes[key]
+
+    def louder_outcome(self, sizes: Mapping[Axis, int]) -> Outcome:
+        tensors = resized(self._samples, sizes)
+        if not any(x.is_floating_point() for x in tensors):
+            return Outcome.AGREES
+        return self._compare([x * _LOUDER if x.is_floating_point() else x for x in tensors])
 
     def accepts(self, sizes: Mapping[Axis, int]) -> bool:
         return accepts_sizes(self.subject, sizes)
@@ -97,8 +104,7 @@ def close(expected: Tensor, actual: Tensor, share: float) -> bool:
     noise = (expected - actual).where(finite, 0).abs().double().square().sum()
     signal = expected.where(finite, 0).abs().double().square().sum()
     limit = share * signal + _NOISE_FLOOR * expected.numel()
-    others = expected[~finite], actual[~finite].to(expected.dtype)
-    return bool(noise <= limit) and torch.allclose(*others, equal_nan=True)
+    return torch.equal(finite, actual.isfinite()) and bool(noise <= limit)
 
 
 def _align(traced: Structure, eager: Structure, tensors: list[Tensor]) -> list[Tensor] | None:
