@@ -27,6 +27,7 @@ def windows(x):
         F.adaptive_avg_pool2d(x, (None, 1)),
         F.interpolate(x, scale_factor=2.05),
         F.interpolate(x, (7, 22)),
+        F.interpolate(x, scale_factor=1.7, mode="nearest-exact"),
     ]
 
 
@@ -49,6 +50,19 @@ def arithmetic(x):
         (x * 5).sigmoid().log(),
         x + (-x.shape[2]) // 3,
         torch.arange(0, x.shape[2], 0.7),
+    ]
+
+
+def wide_floats(x):
+    time, near_one = x.double() + 1700000000.123, 1 - x.double().abs() * 1e-9
+    return [
+        (time * 0.1) % 1,
+        time.clamp(max=1700000000.5) - 1.7e9,
+        (1700000000.123 - time).add(time, alpha=0.1) % 1,
+        time > 1700000000.5,
+        (near_one.atan() - math.pi / 4) * 1e9,
+        (near_one.tan() - math.tan(1)) * 1e9,
+        near_one.acos() * 1e5,
     ]
 
 
@@ -76,7 +90,7 @@ def attention(x):
     ]
 
 
-@pytest.mark.parametrize("function", [windows, arithmetic, indexing, attention])
+@pytest.mark.parametrize("function", [windows, arithmetic, wide_floats, indexing, attention])
 def test_edge_arguments_give_pytorchs_results_at_any_size(function, tmp_path):
     torch.manual_seed(0)
     inputs = [2 * torch.randn(shape) for shape in [(2, 4, 10, 12), (3, 4, 13, 9), (1, 4, 7, 26)]]
@@ -90,6 +104,24 @@ def test_edge_arguments_give_pytorchs_results_at_any_size(function, tmp_path):
                 np.testing.assert_allclose(actual, expected.numpy(), 1e-4, 1e-4, **options)
             else:
                 np.testing.assert_array_equal(actual, expected.numpy(), **options)
+
+
+def test_recurrent_layers_keep_their_sizes_free(tmp_path):
+    def body(m, x):
+        return [m.gru(x), m.lstm(x), m.rnn(x), F.pixel_unshuffle(x[:, None], 2) * torch.ones(2)]
+
+    torch.manual_seed(0)
+    model = Model(
+        body,
+        gru=torch.nn.GRU(4, 5),
+        lstm=torch.nn.LSTM(4, 3, num_layers=2, bidirectional=True, batch_first=True),
+        rnn=torch.nn.RNN(4, 6, nonlinearity="relu", bias=False, bidirectional=True),
+    ).requires_grad_(False)
+    octavo.export_onnx(converted(model, torch.randn(5, 6, 4)), tmp_path / "m.onnx")
+    x = torch.randn(9, 2, 4)
+    outputs = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": x.numpy()})
+    for expected, actual in zip(torch.utils._pytree.tree_leaves(model(x)), outputs, strict=True):
+        np.testing.assert_allclose(actual, expected.numpy(), atol=0.02, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from octavo.lowering.lower import RULES
 from octavo.program.program import Program
 
 _CONSTANT = "reference"
+_LAYOUT = "channels_last"  # Nearest resizing depends on it.
 _TORCH_VALUES = (torch.dtype, torch.layout, torch.memory_format)
 _MOST_BYTES = 2**31
 
@@ -49,7 +50,8 @@ def with_reference(program: Program, reference: GraphModule) -> Program:
                 arrays[str(places[node])] = np.array(array, order="C")
             return {"constant": array.shape, "held": holder}
         args, kwargs = map_aggregate((node.args, node.kwargs), plain)
-        return {"op": _name(node.target), "args": args, "kwargs": kwargs}
+        layout = {_LAYOUT: True} if node.meta.get(_LAYOUT) else {}
+        return {"op": _name(node.target), "args": args, "kwargs": kwargs, **layout}
 
     nodes = [{"name": node.name, **describe(node)} for node in places]
     arrays["graph"] = np.frombuffer(json.dumps(nodes).encode(), np.uint8)
@@ -119,6 +121,7 @@ def _rebuild(nodes: list[Any], arrays: dict[str, np.ndarray], program: Program) 
             kwargs = {name: value(x) for name, x in data["kwargs"].items()}
             call = _lowered_ops()[data["op"]], tuple(value(data["args"])), kwargs
             node = graph.create_node("call_function", *call, name=data["name"])
+            node.meta[_LAYOUT] = _LAYOUT in data
         made.append(node)
     return GraphModule(constants, graph)
 

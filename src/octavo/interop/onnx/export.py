@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -32,6 +33,7 @@ from octavo.interop.onnx.verify import verify_export
 from octavo.program import dims
 from octavo.program.file import read_program
 from octavo.program.interface import Interface
+from octavo.program.program import Program
 from octavo.writing import check_path
 
 OPSET = 20  # The first with Gelu.
@@ -71,7 +73,7 @@ def export_onnx(
 def _reference_of(model: Any) -> tuple[GraphModule, Interface, Mapping[str, Any]]:
     if isinstance(model, str | os.PathLike | Engine):
         program = model.program if isinstance(model, Engine) else read_program(model)
-        return read_reference(program), program.interface, program.metadata
+        return read_reference(program), _whole_interface(program), program.metadata
     if stage_of(model) == "reference":
         return model, model.interface, {}
     if not isinstance(model, QuantizedModel):
@@ -84,7 +86,14 @@ def _reference_of(model: Any) -> tuple[GraphModule, Interface, Mapping[str, Any]
             f"The model cannot be exported, because ONNX needs one graph. "
             f"{' '.join(obstacles(model.body))} Move that out of the model and quantize again."
         )
-    return model.reference, model.reference.interface, model.metadata
+    interface = _whole_interface(model.program) if model.program else model.reference.interface
+    return model.reference, interface, model.metadata
+
+
+def _whole_interface(program: Program) -> Interface:
+    """With what the layers need of the sizes, too."""
+    conditions = (*program.interface.conditions, *program.conditions)
+    return replace(program.interface, conditions=conditions)
 
 
 def _translate(graph: GraphModule, interface: Interface, metadata: Mapping[str, Any]) -> Any:
@@ -101,6 +110,7 @@ def _translate(graph: GraphModule, interface: Interface, metadata: Mapping[str, 
             custom_translation_table={operator.floordiv: floor_of_sizes},
             verbose=False,
         )
+    _name_sizes(exported.model.graph, interface)
     ClearMetadataAndDocStringPass()(exported.model)  # Tracebacks, with this machine's paths.
     for name in _FACTS:
         if fact := metadata.get(name):
@@ -134,12 +144,27 @@ def _example(graph: GraphModule, interface: Interface) -> tuple[Tensor, ...]:
 
 
 def _free_axes(shape: dims.Shape) -> dict[int, Any]:
+    """Tracing may still fix one, such as the channels that only a later layer asks for."""
+    return {axis: torch.export.Dim.AUTO for axis, x in enumerate(shape) if not isinstance(x, int)}
+
+
+def _name_sizes(graph: Any, interface: Interface) -> None:
     """A size is named after its first axis: `input_ids.shape[1]` becomes `input_ids_1`."""
-    names = {axis: dims.symbol_name(x) for axis, x in enumerate(shape) if not isinstance(x, int)}
-    return {
-        axis: re.sub(r"(\.shape|\W)+", "_", name).strip("_") if name else torch.export.Dim.AUTO
-        for axis, name in names.items()
-    }
+    import onnx_ir
+
+    names: dict[str, str] = {}
+    for value, spec in zip(graph.inputs, interface.inputs, strict=True):
+        for traced, size in zip(value.shape, spec.shape, strict=True):
+            if not isinstance(traced, int) and (name := dims.symbol_name(size)):
+                names.setdefault(str(traced), re.sub(r"(\.shape|\W)+", "_", name).strip("_"))
+
+    def renamed(size: Any) -> Any:
+        text = getattr(size, "value", None)
+        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text) if text else size
+
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        if value.shape is not None:
+            value.shape = onnx_ir.Shape([*map(renamed, value.shape)])
 
 
 def _output_names(interface: Interface) -> list[str]:

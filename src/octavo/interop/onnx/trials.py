@@ -46,7 +46,7 @@ def trials(graph: GraphModule, interface: Interface) -> list[Trial]:
     def with_samples(sizes: dict[str, int], count: int) -> dict[str, int]:
         return _changed(interface, sizes, lambda _: [count], firsts)
 
-    other = _changed(interface, sizes, lambda size: [size - 1, size * 3 // 4, size // 2])
+    other = _changed(interface, sizes, lambda n: [n - 1, n - 2, n * 3 // 4, n // 2, n + 1, 2 * n])
     return [
         Trial(with_samples(sizes, _MOST_SAMPLES), _any_flags),
         Trial(with_samples(other, _MOST_SAMPLES - 1), _last_sample_empty),

@@ -5,10 +5,16 @@ Each is traced in place of its op. It sees dtypes and sizes, and calls the op wh
 
 from torch.fx import GraphModule
 
-from octavo.interop.onnx.mends import arithmetic, attention, indexing, reductions, windows
+from octavo.interop.onnx.mends import (  # noqa: F401  Importing them fills the table.
+    arithmetic,
+    attention,
+    indexing,
+    recurrent,
+    reductions,
+    wide_floats,
+    windows,
+)
 from octavo.interop.onnx.mends.table import MENDS, WITH_NODE
-
-__all__ = ["arithmetic", "attention", "indexing", "mend_ops", "reductions", "windows"]
 
 
 def mend_ops(module: GraphModule) -> None:

@@ -9,14 +9,8 @@ from torch.fx import Node
 
 from octavo.graph.nodes import aten
 from octavo.interop.onnx.mends.table import mends
+from octavo.interop.onnx.mends.wide_floats import arctangent, as_dtype, with_exact_numbers
 from octavo.interop.onnx.operators import emit
-
-
-def as_dtype(x: Any, dtype: torch.dtype) -> Tensor:
-    """A tensor, a number or a size. torch.onnx would round a bare float to float32."""
-    if isinstance(x, Tensor):
-        return x.to(dtype)
-    return torch.tensor(x, dtype=dtype) if type(x) is float else torch.full((), x, dtype=dtype)
 
 
 def _promoted(a: Any, b: Any) -> list[Tensor]:
@@ -42,7 +36,7 @@ def remainder(op: Any, a: Any, b: Any) -> Tensor:
 def divide(op: Any, a: Any, b: Any, *, rounding_mode: str | None) -> Tensor:
     is_float = torch.result_type(a, b).is_floating_point
     if rounding_mode is None or (is_float and rounding_mode == "trunc"):
-        return op(a, b, rounding_mode=rounding_mode)
+        return with_exact_numbers(op, a, b, rounding_mode=rounding_mode)
     a, b = _promoted(a, b)
     if is_float:
         quotient = (a - remainder(None, a, b)) / b
@@ -66,7 +60,7 @@ def negate(op: Any, x: Tensor) -> Tensor:
 def add(op: Any, a: Any, b: Any, **options: Any) -> Tensor:
     if all(getattr(x, "dtype", None) is torch.bool for x in (a, b)):
         return a | b
-    return op(a, b, **options)
+    return with_exact_numbers(op, a, b, **options)
 
 
 @mends("where.self")
@@ -85,8 +79,9 @@ def sign(op: Any, x: Tensor) -> Tensor:
 def angle(_: Any, y: Tensor, x: Tensor) -> Tensor:
     y, x = (each if each.is_floating_point() else each.float() for each in _promoted(y, x))
     below, left = ((each < 0) | (1 / each < 0) for each in (y, x))  # The sign of a zero counts.
-    slope = torch.where(y == 0, y, y / x).atan()
-    return torch.where(left, torch.where(below, slope - math.pi, slope + math.pi), slope)
+    slope = arctangent(torch.where(y == 0, y, y / x))
+    half_turn = as_dtype(math.pi, slope.dtype)
+    return torch.where(left, torch.where(below, slope - half_turn, slope + half_turn), slope)
 
 
 @mends("expm1.default log1p.default")

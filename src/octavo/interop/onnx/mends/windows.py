@@ -10,10 +10,10 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from octavo.graph.nodes import aten
-from octavo.interop.onnx.mends.arithmetic import as_dtype, whole_quotient
+from octavo.interop.onnx.mends.arithmetic import whole_quotient
 from octavo.interop.onnx.mends.table import mends
-
-SMALL_IMAGE = 128
+from octavo.interop.onnx.mends.wide_floats import as_dtype
+from octavo.tensor.resizing import SMALL_IMAGE
 
 
 def _each(setting: Any, count: int) -> list[Any]:
@@ -82,20 +82,30 @@ def _layout(node: Node) -> dict[str, bool]:
     return {"channels_last": bool(node.meta.get("channels_last"))}
 
 
-@mends("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec", _layout)
+@mends(
+    "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec "
+    "_upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec",
+    _layout,
+)
 def nearest(op: Any, x: Tensor, sizes: Any, factors: Any, channels_last: bool) -> Tensor:
-    """ONNX rounds positions otherwise. lowering/rules/resizing.py describes PyTorch's way."""
-    if factors and all(math.log2(factor).is_integer() and factor >= 1 for factor in factors):
+    """ONNX rounds positions otherwise. lowering/rules/resizing.py describes PyTorch's two ways."""
+    is_exact = "exact" in op.__name__
+    if factors and not is_exact and all(x >= 1 and math.log2(x).is_integer() for x in factors):
         return op(x, sizes, factors)
     news = sizes or [torch.sym_int(n * by) for n, by in zip(x.shape[2:], factors, strict=True)]
-    is_packed = _number(sum(news)) <= SMALL_IMAGE if x.ndim == 4 else torch.tensor(False)
+    most_packed = math.inf if channels_last else SMALL_IMAGE if x.ndim == 4 else -1
+    is_packed = _number(sum(news)) <= most_packed
     for axis, new in enumerate(news, start=2):
-        old = x.shape[axis]
-        step = ratio = _number(old) / _number(new)
-        if factors:
-            ignores = (is_packed | channels_last) & ((ratio == 1) | (ratio == 0.5))
-            step = torch.where(ignores, ratio, 1 / factors[axis - 2])
-        x = x.index_select(axis, (torch.arange(new) * step).long().clamp(max=old - 1))
+        old, index = x.shape[axis], torch.arange(new).float()
+        ratio = _number(old) / _number(new)
+        step = _number(1 / factors[axis - 2]) if factors else ratio
+        if is_exact:
+            packed = (index + 0.5) * step
+            general = ((index + 0.5).double() * step.double() - 0.5).float() + 0.5
+        else:
+            packed = index * torch.where((ratio == 1) | (ratio == 0.5), ratio, step)
+            general = index * step
+        x = x.index_select(axis, torch.where(is_packed, packed, general).long().clamp(max=old - 1))
     return x
 
 
