@@ -16,7 +16,14 @@ from octavo.program.interface import Input, Interface
 from octavo.program.signature import Signature
 
 aten = torch.ops.aten
-DTYPES = [torch.float32] * 4 + [torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
+DTYPES = [torch.float32] * 4 + [
+    torch.float64,
+    torch.int64,
+    torch.int32,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+]
 FACTORS = [0.3, 1 / 3, 0.5, 0.6, 0.7, 1.0, 1.05, 1.2, 1.5, 2.0, 2.1, 2.3, 3.0, math.sqrt(2)]
 CASES = {}
 
@@ -36,9 +43,9 @@ class Operand(NamedTuple):
         if self.below is not None:
             limit = max(1, sizes.get(self.below, self.below))
             return torch.randint(-limit * self.signed, limit, shape).to(self.dtype)
-        whole = torch.randint(-4, 5, shape)  # So few values that ties are common.
+        whole = torch.randint(-4, 5, shape).to(self.dtype)  # So few values that ties are common.
         if not self.dtype.is_floating_point:
-            return whole.to(self.dtype)
+            return whole
         if self.is_finite or torch.rand(()) < 0.5:
             return whole / 4
         odd = torch.tensor([math.nan, math.inf, -math.inf, -0.0])[torch.randint(4, shape)]
@@ -58,6 +65,7 @@ class Case:
         self.rng = random.Random(seed)
         torch.manual_seed(seed)
         self.options = {}
+        self.float_dtype = torch.float64 if seed % 8 == 7 else torch.float32
         self.op, *args = draw_call(self)
         self.args = self.replace(args, lambda x: x.draw({}) if x.is_constant else x, lambda x: x)
         self.operands = [x for x in tree_leaves(self.args, _is_leaf) if isinstance(x, Operand)]
@@ -82,7 +90,7 @@ class Case:
         except (RuntimeError, IndexError, ValueError):
             return None
 
-    def graph(self, count):
+    def graph(self, results):
         graph, root = Graph(), torch.nn.Module()
         inputs = [graph.placeholder(f"x{index}") for index in range(len(self.operands))]
         pairs = list(zip(inputs, self.operands, strict=True))
@@ -100,6 +108,7 @@ class Case:
         rest = iter(inputs)
         args = tree_map(constant, self.replace(self.args, lambda _: next(rest), size))
         result = graph.call_function(self.op, tuple(args), self.options)
+        result.meta["dtype"], count = results[0].dtype, len(results)
         returns = self.op._schema.returns
         is_one = len(returns) == 1 and str(returns[0].type) == "Tensor"
         proxy = torch.fx.Proxy(result)
@@ -136,7 +145,7 @@ class Case:
         return Operand(self.shape(*(ranks or (0, 1, 2, 2, 3, 3, 4))), self.pick(*DTYPES))
 
     def floats(self, *shape, is_constant=False):
-        return Operand(shape, is_finite=True, is_constant=is_constant)
+        return Operand(shape, self.float_dtype, is_finite=True, is_constant=is_constant)
 
     def axis(self, x, more=0):
         rank = max(1, len(x.shape) + more)
@@ -323,7 +332,7 @@ def sorting(d):
 
 def _image(d, axes, ranks=(1, 2)):
     lead = ("a", d.pick(1, 3, 8, "b"))[-d.pick(*ranks) :]
-    return Operand((*lead, *(d.pick(name, name, 1, 7) for name in "cde"[:axes])))
+    return Operand((*lead, *(d.pick(name, name, 1, 7) for name in "cde"[:axes])), d.float_dtype)
 
 
 @case
@@ -360,7 +369,12 @@ def nearest_resizing(d):
     axes = d.pick(1, 2, 2, 3)
     x, sizes, factors = _resized(d, axes)
     op = getattr(aten, d.pick("upsample_nearest", "_upsample_nearest_exact") + f"{axes}d").vec
-    return op, x._replace(dtype=d.pick(torch.float32, torch.uint8)), sizes, factors
+    return (
+        op,
+        x._replace(dtype=d.pick(torch.float32, torch.float32, torch.float64, torch.uint8)),
+        sizes,
+        factors,
+    )
 
 
 @case
@@ -375,7 +389,7 @@ def products(d):
     rows, depth, columns = (d.pick(name, name, 1, 5) for name in "abc")
     left = d.floats(*d.pick((), (rows,), ("d", rows), (2, 1, rows)), depth)
     right = d.floats(*d.pick((depth,), (depth, columns), ("d", depth, columns)))
-    bias = Operand(d.pick((), (columns,), (rows, 1), (rows, columns)))
+    bias = Operand(d.pick((), (columns,), (rows, 1), (rows, columns)), d.float_dtype)
     if d.flag():
         return aten.matmul.default, left, right
     d.options = {"beta": d.pick(0, 1, 0.5), "alpha": d.pick(1, -2)}

@@ -46,6 +46,16 @@ def test_sizes_from_floats():
     check(function, (2, 40), *((1, n) for n in (2, 6, 10, 14, 90, 100, 170, 200)))
 
 
+def test_evenly_spaced_indices():
+    def function(x):
+        n = x.shape[1]
+        spans = torch.linspace(0, n - 1, n), torch.linspace(0, n - 1, 16), torch.linspace(0, 42, n)
+        others = torch.linspace(3, n, 7, dtype=torch.int64), torch.linspace(0, 14, 43)
+        return [span.long() for span in (*spans, *others)]
+
+    check(function, (2, 12), *((1, n) for n in range(1, 200)))
+
+
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_nearest_resizing_follows_the_kernel_that_the_float_model_uses(mode):
     def function(x):

@@ -3,6 +3,7 @@
 Set OCTAVO_TEST_EDGES to try more calls of each kind.
 """
 
+import inspect
 import os
 
 import numpy as np
@@ -27,7 +28,7 @@ def check(case, on_the_cpu):
     if not calls:
         return 0
     try:
-        program = lower(case.graph(len(calls[0][1])))
+        program = lower(case.graph(calls[0][1]))
     except Unsupported:
         return 0
     engine, taken = ReferenceEngine(program), []
@@ -66,11 +67,11 @@ def test_a_rule_gives_what_pytorch_gives(kind):
 
 
 def test_every_structural_rule_is_drawn():
-    def family(rule):
-        return getattr(rule, "func", rule).__module__.rpartition(".")[2]
-
     def function(rule):
-        return getattr(rule, "func", rule)
+        return getattr(rule := inspect.unwrap(rule), "func", rule)
+
+    def family(rule):
+        return function(rule).__module__.rpartition(".")[2]
 
     ops = {Case(draw_call, seed).op for draw_call in CASES.values() for seed in range(40)}
     drawn = {function(RULES.get(op) or RULES[op.overloadpacket]) for op in ops}

@@ -207,13 +207,6 @@ def _dropout(x: Tensor, *, training: bool, **_: Any) -> Tensor | None:
     return None if training else x
 
 
-def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -> Tensor | None:
-    if not isinstance(steps, SymInt) or not (dtype is None or dtype.is_floating_point):
-        return None
-    shares = aten.arange(steps) / torch.sym_max(steps - 1, 1)
-    return (start + shares * (end - start)).to(dtype or torch.get_default_dtype())
-
-
 def _each(value: Any, count: int) -> list[Any]:
     """One number stands for every axis."""
     values = list(value) if isinstance(value, tuple | list) else [value]
@@ -225,7 +218,6 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     functional.dropout: _dropout,
     functional.instance_norm: _instance_norm,
     functional.interpolate: _interpolate,
-    torch.linspace: _linspace,
 }
 for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
     _op = _shape_only(getattr(aten, _name).input, _recurrent_shapes)
