@@ -73,6 +73,7 @@ BESIDE_A_LAYER = {
     "a number is added": lambda t, y: y + 1.7e9,
     "an input is joined": lambda t, y: torch.cat([t - 1.7e9, y], 1),
     "an input is chosen": lambda t, y: t.where(y > 0, y),
+    "an input is the larger": lambda t, y: t.maximum(y),
     "a probability is near 1": lambda t, y: (1 - (y + 25).sigmoid()).log(),
     "a product leaves float32": lambda t, y: (y * 20 - 200).exp(),
 }
@@ -84,6 +85,15 @@ def test_only_the_layer_is_narrowed_where(case):
     model, x = Model(lambda m, t: after(t, m.layer(t % 2)), layer=layer), times()
     y = F.linear((x % 2).float(), layer.weight.float(), layer.bias.float()).double()
     torch.testing.assert_close(capture(model, times())(x), after(x, y), rtol=1e-14, atol=0)
+
+
+def test_times_that_a_layer_weighs_keep_their_digits():
+    def body(m, t):
+        share = m.layer(t % 2).sigmoid()
+        return share * t + (1 - share) * (t + 5)
+
+    model, x = Model(body, layer=nn.Linear(32, 32).double()), times() + 1e7 * noise(16, 32)
+    torch.testing.assert_close(capture(model, x)(x), model(x), rtol=0, atol=1e-4)
 
 
 def test_a_layer_that_cancels_an_offset_stays_in_float64_and_says_so():
@@ -118,6 +128,13 @@ ORDINARY = {
     "attention": lambda: (
         Model(masked_attention, **{x: nn.Linear(16, 16) for x in ("query", "key", "value")}),
         (2, 5, 16),
+    ),
+    "norm in float32": lambda: (
+        Model(
+            lambda m, x: F.rms_norm(m.layer(x).float(), [8]).double() * m.layer.bias,
+            layer=nn.Linear(16, 8),
+        ),
+        (5, 16),
     ),
     "lstm": lambda: (Model(lambda m, x: m.rnn(x)[0].tanh(), rnn=nn.LSTM(16, 8)), (5, 2, 16)),
 }

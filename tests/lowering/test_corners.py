@@ -10,7 +10,6 @@ from torch.fx import symbolic_trace
 
 from octavo.engines.loading import create_engine
 from octavo.graph import ops
-from octavo.lowering.context import Unsupported
 from octavo.lowering.lower import lower
 from octavo.program.dims import symbol
 from octavo.program.interface import Input, Interface
@@ -139,6 +138,7 @@ def test_steps_that_are_always_empty_get_no_code():
     check(function, [3, 3], count(3, 3))
 
 
-def test_summing_nothing_is_left_to_pytorch():
-    with pytest.raises(Unsupported, match="empty"):
-        lowered(lambda x: aten.sum.dim_IntList(x, [1]), "n", 0)
+def test_the_sum_of_nothing_is_zero():
+    program = lowered(lambda x: aten.sum.dim_IntList(x, [1]), "n", 0)
+    ((sums,),) = run_everywhere(program, [np.zeros((3, 0), np.float32)])
+    assert sums.tolist() == [0, 0, 0]

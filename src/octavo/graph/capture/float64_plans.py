@@ -5,6 +5,7 @@ the digits that float32 lacks. Ordinary ops between layers keep it so, and follo
 float32. All else stays in float64, and so does whatever leads up to it from the last product.
 """
 
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,14 +25,14 @@ _PRODUCTS = _names(f"linear convolution embedding matmul mm bmm addmm {_ATTENTIO
 _SELECTING = _names("""
     _to_copy cat constant_pad_nd copy empty flip full full_like gather index index_select pad
     pixel_shuffle pixel_unshuffle repeat reshape scalar_tensor select_scatter slice_scatter tril
-    triu where
+    triu where clamp maximum minimum
 """)
 _ADDING = _names("add sub")
 _ORDINARY = _ADDING | _names("""
-    abs neg mul div pow sqrt rsqrt clamp relu hardtanh leaky_relu prelu elu gelu silu mish softplus
+    abs neg mul div pow sqrt rsqrt relu hardtanh leaky_relu prelu elu gelu silu mish softplus
     sigmoid tanh erf hardsigmoid hardswish softmax _softmax log_softmax _log_softmax
     layer_norm group_norm rms_norm batch_norm _native_batch_norm_legit linalg_vector_norm
-    sum mean var amax amin max min maximum minimum argmax argmin topk sort lt le gt ge
+    sum mean var amax amin max min argmax argmin topk sort lt le gt ge
 """)
 _ORDINARY_FAMILIES = ("max_pool", "avg_pool", "adaptive_avg_pool", "_adaptive_avg_pool", "upsample")
 _DWARFING = 2.0**10  # Beside an operand that much larger, float32 leaves a coarse one 14 bits.
@@ -59,6 +60,10 @@ class Planner:
             and any(map(self.is_double, (node, *node.all_input_nodes)))
         ]
         self.layers = [node for node in self.doubles if _has_weights(node)]
+        self._after_a_layer = {user for layer in self.layers for user in layer.users}
+        for node in seen:
+            if node in self._after_a_layer:
+                self._after_a_layer.update(node.users)
 
     def is_double(self, node: Node) -> bool:
         return torch.float64 in self.seen[node].dtypes
@@ -67,28 +72,22 @@ class Planner:
         """Sets of ops to narrow, from the fastest to one that changes no result."""
         yield self._plan(self.layers, ordinary_too=True)
         yield self._plan(self.layers, ordinary_too=False)
-        yield self._plan(self._later_layers(), ordinary_too=False)
+        yield self._plan([x for x in self.layers if x in self._after_a_layer], ordinary_too=False)
         yield self._plan([], ordinary_too=False)
-
-    def _later_layers(self) -> list[Node]:
-        behind_a_layer = set(self.layers)
-        for node in self.seen:
-            if not behind_a_layer.isdisjoint(node.all_input_nodes):
-                behind_a_layer.add(node)
-        return [x for x in self.layers if not behind_a_layer.isdisjoint(x.all_input_nodes)]
 
     def _plan(self, layers: list[Node], ordinary_too: bool) -> set[Node]:
         coarse, mixed = set(layers), set[Node]()  # The mixed also pass on data as it was given.
         for node in self.doubles if ordinary_too else ():
-            if self._stays_coarse(node, coarse):
+            if self._widens(node) and node in self._after_a_layer:  # As after a norm in float32.
+                coarse.add(node)
+            elif self._stays_coarse(node, coarse):
                 coarse.add(node)
                 given = (x for x in self._operands(node) if x in mixed or x not in coarse)
                 if _is_selecting(node) and any(x.op != "get_attr" for x in given):
                     mixed.add(node)
         narrow: set[Node] = set()
         for node in reversed(self.doubles):
-            is_widened = _name(node) == "_to_copy" and self._gives_singles(node.all_input_nodes[0])
-            may_leave = is_widened or (node in coarse and node not in mixed)
+            may_leave = self._widens(node) or (node in coarse and node not in mixed)
             is_tolerated = all(
                 may_leave if x.op == "output" else x in narrow for x in _readers(node)
             )
@@ -99,6 +98,9 @@ class Planner:
             ):
                 narrow.add(node)
         return narrow
+
+    def _widens(self, node: Node) -> bool:
+        return _name(node) == "_to_copy" and self._gives_singles(node.all_input_nodes[0])
 
     def _gives_singles(self, node: Node) -> bool:
         return torch.float32 in self.seen[node].dtypes and not self.is_double(node)
@@ -114,14 +116,15 @@ class Planner:
         name, operands = _name(node), self._operands(node)
         if coarse.isdisjoint(operands) or _has_weights(node) or node.kwargs.get("rounding_mode"):
             return False
-        if not (name in _ADDING | _PRODUCTS or self._only_selects(node)):
-            return name in _ORDINARY or name.startswith(_ORDINARY_FAMILIES)
+        selects = self._only_selects(node)
+        if not (selects or name in _ORDINARY | _PRODUCTS or name.startswith(_ORDINARY_FAMILIES)):
+            return False
         if only_weighs_scores(node):
             return True
         others = [self.seen[x].peak for x in operands if x not in coarse]
-        others += [
-            abs(x) for x in node.args if isinstance(x, float | int if name in _ADDING else float)
-        ]
+        if selects or name in _ADDING:  # An int among a selection's arguments is an axis.
+            kinds = float if selects else (float, int)
+            others += [abs(x) for x in node.args if isinstance(x, kinds) and math.isfinite(x)]
         peak = max(self.seen[x].peak for x in operands if x in coarse)
         return max(others, default=0) <= _DWARFING * peak
 

@@ -172,10 +172,12 @@ def _compare(c: Context, function: Callable[..., Expr], a: Any, b: Any) -> Lazy:
     return promoted(c, function, a, b, dtype="uint8" if dtype == "bool" else dtype)
 
 
-def _register(
-    name: str, how: Callable[..., Lazy], function: Callable[..., Expr], **options: str
-) -> None:
-    lowers(name)(lambda c, *operands: how(c, function, *operands, **options))
+def _of_truths(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda *xs: function(*(x.to("bool") for x in xs))
+
+
+def _register(name: str, how: Callable[..., Lazy], function: Callable[..., Expr]) -> None:
+    lowers(name)(lambda c, *operands: how(c, function, *operands))
 
 
 for _name, _function in _FLOAT_FUNCTIONS.items():
@@ -184,15 +186,15 @@ for _name, _function in _ARITHMETIC.items():
     _register(_name, arithmetic, _function)
 for _name, _function in _BITWISE.items():
     _register(f"bitwise_{_name}", promoted, _function)
-    _register(f"logical_{_name}", promoted, _function, dtype="bool")
+    _register(f"logical_{_name}", promoted, _of_truths(_function))
 for _name, _function in _COMPARISONS.items():
     _register(_name, _compare, _function)
 
 
 @lowers("add")
 def add(c: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
-    if type(b) is int and b == 0 and c.lazy(a).dtype != "bool":
-        return c.lazy(a)
+    if type(b) is int and b == 0 and isinstance(a, Scaled):  # Python's `sum` starts so.
+        return a
     result = _with_alpha(c, operator.add, a, b, alpha)
     if alpha == 1 and all(_is_plain_sum(x) and x.shape == result.shape for x in (a, b)):
         return Scaled(result.shape, result.expr, a.terms + b.terms)
@@ -224,13 +226,16 @@ def sub(c: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
 
 @lowers("clamp")
 def clamp(c: Context, x: Any, low: Any = None, high: Any = None) -> Lazy:
-    result = x
+    dtype = common_dtype(c, *(each for each in (x, low, high) if each is not None))
+    result = c.lazy(x)
     for limit, choose in ((low, maximum), (high, minimum)):
         if limit is not None:
-            may_be_nan = hasattr(limit, "shape")
-            result = arithmetic(c, _either_nan(choose) if may_be_nan else choose, limit, result)
+            may_be_nan = hasattr(limit, "shape") or limit != limit
+            function = _either_nan(choose) if may_be_nan else choose
+            result = promoted(c, function, limit, result, dtype=dtype.replace("bool", "uint8"))
+    result = result.map(lambda e: e.to(dtype))
     low, high = -math.inf if low is None else low, math.inf if high is None else high
-    if _is_plain_sum(x) and all(isinstance(limit, int | float) for limit in (low, high)):
+    if _is_plain_sum(x) and all(isinstance(n, int | float) and n == n for n in (low, high)):
         return Scaled(result.shape, result.expr, x.terms, min(low, high), high)
     return result
 

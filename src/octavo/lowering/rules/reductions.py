@@ -44,14 +44,22 @@ def along(c: Context, x: Any, axes: Axes, function: Callable[[Lazy], Expr]) -> L
 
 
 def reduce(
-    c: Context, x: Any, axes: Axes, keep: bool, function: Callable[[Lazy], Sequence[Expr]]
+    c: Context,
+    x: Any,
+    axes: Axes,
+    keep: bool,
+    function: Callable[[Lazy], Sequence[Expr]],
+    of_nothing: float | None = None,
 ) -> list[Lazy]:
-    """Apply a function that gives some values for each row."""
+    """Apply a function that gives some values for each row. An empty row gives `of_nothing`."""
     x = c.lazy(x)
     chosen = _axes(x, axes)
     rows, _ = _as_rows(c, x, chosen)
-    c.require_elements(rows.shape[-1:])
     values = function(rows)
+    if rows.shape[-1] == 0 and of_nothing is not None:
+        results = (Lazy(rows.shape[:-1], const(of_nothing, value.dtype)) for value in values)
+        return [_with_axes(c, result, x, chosen, keep) for result in results]
+    c.require_elements(rows.shape[-1:])
     views = [c.temporary(value.dtype, (*rows.shape[:-1], 1)) for value in values]
     c.write(*((view, Lazy(rows.shape, value)) for view, value in zip(views, values, strict=True)))
     return [_with_axes(c, Lazy.of(view), x, chosen, keep) for view in views]
@@ -81,13 +89,14 @@ def _in_dtype(c: Context, x: Lazy, dtype: torch.dtype | None) -> Lazy:
 
 @lowers("sum")
 def sum_over(c: Context, x: Any, axes: Axes = None, keep: bool = False, dtype: Any = None) -> Lazy:
-    (result,) = reduce(c, _summable(c, x, dtype), axes, keep, lambda rows: [row_sum(rows.expr)])
+    (result,) = reduce(c, _summable(c, x, dtype), axes, keep, lambda r: [row_sum(r.expr)], 0)
     return _in_dtype(c, result, dtype)
 
 
 @lowers("prod")
 def multiply(c: Context, x: Any, axes: Axes = None, keep: bool = False, dtype: Any = None) -> Lazy:
-    (result,) = reduce(c, _summable(c, x, dtype), axes, keep, lambda r: [apply("product", r.expr)])
+    x = _summable(c, x, dtype)
+    (result,) = reduce(c, x, axes, keep, lambda rows: [apply("product", rows.expr)], 1)
     return _in_dtype(c, result, dtype)
 
 
@@ -102,10 +111,10 @@ def cumsum(c: Context, x: Any, axis: int, dtype: Any = None) -> Lazy:
 def mean(c: Context, x: Any, axes: Axes = None, keep: bool = False, dtype: Any = None) -> Lazy:
     x = _in_dtype(c, c.lazy(x), dtype)
     chosen = _axes(x, axes)
-    is_spatial = 3 <= x.rank <= 5 and chosen == [*range(2, x.rank)]
+    is_spatial = 3 <= x.rank <= 5 and chosen == [*range(2, x.rank)] and 0 not in x.shape
     if is_spatial and x.dtype == "float32" and x.memory_order()[-1] == 1:
         return _with_axes(c, mean_over(c, x, len(chosen)), x, chosen, keep)
-    return reduce(c, x, axes, keep, lambda rows: [row_sum(rows.expr) / row_length(c, rows)])[0]
+    return reduce(c, x, axes, keep, lambda r: [row_sum(r.expr) / row_length(c, r)], NAN)[0]
 
 
 @lowers("var")
@@ -115,10 +124,11 @@ def variance(
     def spread(rows: Lazy) -> list[Expr]:
         count = row_length(c, rows)
         centred = rows.expr - row_sum(rows.expr) / count
+        centred = centred - row_sum(centred) / count  # The mean was rounded beside its offset.
         freedom = maximum(0.0, count - (1 if correction is None else correction))
         return [row_sum(centred * centred) / freedom]
 
-    return reduce(c, x, axes, keepdim, spread)[0]
+    return reduce(c, x, axes, keepdim, spread, NAN)[0]
 
 
 @lowers("linalg_vector_norm")
@@ -136,7 +146,7 @@ def vector_norm(
         total = row_sum(power(size, const(order, size.dtype)))
         return [power(total, const(1 / order, size.dtype))]
 
-    return reduce(c, _in_dtype(c, c.lazy(x), dtype), axes, keep, norm)[0]
+    return reduce(c, _in_dtype(c, c.lazy(x), dtype), axes, keep, norm, 0)[0]
 
 
 @lowers("any")
@@ -145,7 +155,7 @@ def any_over(c: Context, x: Any, axes: Axes = None, keep: bool = False) -> Lazy:
     flags = c.lazy(x).map(lambda e: e.to("bool").to("int32"))
     if isinstance(axes, Sequence) and not axes:  # To the other reductions, that means all axes.
         return flags.map(lambda e: e.to(dtype))
-    return reduce(c, flags, axes, keep, lambda rows: [row_peak(rows.expr).to(dtype)])[0]
+    return reduce(c, flags, axes, keep, lambda rows: [row_peak(rows.expr).to(dtype)], 0)[0]
 
 
 def _extreme(rows: Lazy, largest: bool) -> tuple[Expr, Expr]:
