@@ -38,6 +38,7 @@ def arithmetic(x):
         (n + 2**40).div(7, rounding_mode="trunc"),
         (n + 2**55).sum(1),
         n.mean(1, dtype=torch.float32),
+        n % x.shape[2],
         n.floor(),
         -n.to(torch.uint8),
         (x * 1e8) % -3,
@@ -74,7 +75,11 @@ def indexing(x):
         x.scatter(1, places[:, :1], x),
         x.scatter_reduce(1, places, x, "mean", include_self=False),
         x.round().sort(dim=1, descending=True, stable=True).indices,
+        x.index_put((places[0, 0, 0].int() * 0,), x[0], accumulate=True),
         x.amax(),
+        x.min(),
+        x.log().amin(1),
+        *x.log().max(1),
         x.argmax(keepdim=True),
         torch.linalg.vector_norm(x, keepdim=True),
     ]
@@ -146,6 +151,13 @@ def test_a_wrong_export_is_not_written(body, op, fault, message, tmp_path, monke
     with pytest.raises(octavo.OctavoError, match=f"wrong in ONNX Runtime.*{message}"):
         octavo.export_onnx(saved, tmp_path / "m.onnx")
     assert os.listdir(tmp_path) == ["saved"]
+
+
+def test_a_hook_on_the_result_is_not_left_out(tmp_path):
+    fast = converted(torch.nn.Linear(4, 4), torch.randn(2, 4))
+    fast.register_forward_hook(lambda _module, _args, result: 2 * result)
+    with pytest.raises(octavo.OctavoError, match="has a hook"):
+        octavo.export_onnx(fast, tmp_path / "m.onnx")
 
 
 def test_what_onnx_runtime_cannot_run_is_written_only_on_request(tmp_path):

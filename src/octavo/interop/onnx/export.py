@@ -81,6 +81,7 @@ def _reference_of(model: Any) -> tuple[GraphModule, Interface, Mapping[str, Any]
             f"The model is a {type(model).__name__}, but export_onnx takes what quantize, convert "
             "or load returned. Quantize it first."
         )
+    model.check_is_all()
     if isinstance(model.body, Assembly) and model.body.layout.obstacles:
         raise OctavoError(
             f"The model cannot be exported, because ONNX needs one graph. "

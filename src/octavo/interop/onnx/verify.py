@@ -38,6 +38,9 @@ def verify_export(path: Path, graph: GraphModule, interface: Interface, plain: b
     with plain_inference():
         for trial in trials(graph, interface):
             was_run |= _try(run, graph, interface, trial)
+        if not was_run:  # Zeros are valid as indices and as offsets.
+            zeros = trial._replace(flags=lambda shape, _: torch.zeros(shape))
+            was_run = _try(run, graph, interface, zeros)
     if not was_run:
         message = "The ONNX file was not run, because the model takes none of the made-up inputs."
         warnings.warn(f"{message} Check it on your own.", stacklevel=3)
@@ -54,7 +57,7 @@ def _session(path: Path, interface: Interface, plain: bool) -> Callable[[list[Te
     try:
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     except Exception as error:  # Its errors share no narrower class.
-        cause = summary(error).replace(str(path), "the file")
+        cause = str(error).rpartition(f"{path} failed:")[2].strip().rstrip(".")[:300]
         raise OctavoError(f"ONNX Runtime cannot load the export: {cause}. {_WAY_OUT}") from error
     taken = {each.name for each in session.get_inputs()}
 

@@ -24,10 +24,10 @@ def whole_quotient(a: Tensor, b: Tensor) -> Tensor:
 
 
 @mends("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
-def remainder(op: Any, a: Any, b: Any) -> Tensor:
-    if not torch.result_type(a, b).is_floating_point:
-        return op(a, b)
+def remainder(_: Any, a: Any, b: Any) -> Tensor:
     a, b = _promoted(a, b)
+    if not a.is_floating_point():
+        return a % b
     rest = a.fmod(b)
     return torch.where((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 

@@ -16,6 +16,13 @@ def copy(_: Any, target: Tensor, source: Tensor, *__: Any) -> Tensor:
     return source.to(target.dtype).expand(target.shape)
 
 
+@mends("index_put.default")
+def put(op: Any, x: Tensor, indices: list[Any], *rest: Any, **options: Any) -> Tensor:
+    """ONNX takes only int64 positions here."""
+    wide = [i.long() if getattr(i, "dtype", None) is torch.int32 else i for i in indices]
+    return op(x, wide, *rest, **options)
+
+
 @mends("scatter.src scatter_add.default")
 def scatter(op: Any, x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
     return op(x, axis, index, _cut_to(index, source))

@@ -1,10 +1,12 @@
 """Reductions."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from octavo.graph.nodes import aten
 from octavo.interop.onnx.mends.arithmetic import whole_quotient
 from octavo.interop.onnx.mends.table import mends
 
@@ -17,7 +19,26 @@ def _axes(x: Tensor, axes: Any) -> list[int]:
 
 @mends("amax.default amin.default")
 def extreme(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    return op(x, _axes(x, dim), keepdim)
+    """ONNX Runtime passes over a NaN."""
+    axes = _axes(x, dim)
+    if not x.is_floating_point():
+        return op(x, axes, keepdim)
+    has_nan = x.isnan().int().amax(axes, keepdim) > 0
+    return op(x, axes, keepdim).masked_fill(has_nan, math.nan)
+
+
+@mends("max.default min.default")
+def extreme_of_all(op: Any, x: Tensor) -> Tensor:
+    return extreme(aten.amax.default if op is aten.max.default else aten.amin.default, x)
+
+
+@mends("max.dim min.dim")
+def extreme_and_place(op: Any, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    values, places = op(x, dim, keepdim)
+    if not x.is_floating_point():
+        return values, places
+    has_nan, first_nan = x.isnan().int().max(dim, keepdim)
+    return values.masked_fill(has_nan > 0, math.nan), torch.where(has_nan > 0, first_nan, places)
 
 
 @mends("argmax.default argmin.default")
