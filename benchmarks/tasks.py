@@ -21,7 +21,7 @@ from octavo.interop.calibration.images import (
     normalized_pixels,
     open_image,
 )
-from octavo.interop.models.hub import load_tokenizer
+from octavo.interop.models.hub import load_tokenizer, ready_for_batches
 
 Batch = dict[str, torch.Tensor]
 
@@ -87,7 +87,7 @@ class TextTask(Task):
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.repository)
+        return ready_for_batches(load_tokenizer(self.repository), self.repository)
 
     def full_batch(self, batch_size: int, size: int) -> Batch:
         words = " ".join(self._split.evaluation).split()

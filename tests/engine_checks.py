@@ -38,16 +38,18 @@ def run_everywhere(program, *calls, isas=ALL_ISAS):
     reference = ReferenceEngine(program)
     expected = [reference.run(inputs) for inputs in calls]
     results = [other_machine.run_there(program, calls)] if other_machine.COMMAND else []
+    unmended = [reference._execute(inputs) for inputs in calls] if program.tallies else expected
+    results = [(where, expected, actual) for where, actual in results]
     for isa in isas:
         for threads in (1, 3) if isa in FASTEST else (2,):
             engine = CpuEngine(program, threads, isa)
             where = f"{isa.name} on {threads} threads"
-            results.append((where, [engine.run(inputs) for inputs in calls]))
+            results.append((where, expected, [engine.run(inputs) for inputs in calls]))
             for side in ("after", "before") if threads == 1 else ("after",):
                 outputs = [run_fenced(engine, inputs, side) for inputs in calls]
-                results.append((f"{where}, with a fence {side} each buffer", outputs))
-    for where, actual in results:
-        for wanted, given in zip(expected, actual, strict=True):
+                results.append((f"{where}, with a fence {side} each buffer", unmended, outputs))
+    for where, right, actual in results:
+        for wanted, given in zip(right, actual, strict=True):
             for want, got in zip(wanted, given, strict=True):
                 np.testing.assert_array_equal(bits(got), bits(want), where, strict=True)
     return expected

@@ -41,7 +41,7 @@ def fenced(array, side="after"):
 
 
 def run_fenced(engine, inputs, side):
-    """What `engine.run(inputs)` gives, a step at a time."""
+    """The Program's `results`, a step at a time."""
     executable, program = engine._executable, engine._executable.program
     plan = engine.plan(tuple(x.shape for x in inputs))
     sizes = plan.sizes
@@ -50,6 +50,8 @@ def run_fenced(engine, inputs, side):
     for name, buffer in program.temporaries.items():
         size = evaluate(buffer.size, sizes) * np.dtype(buffer.dtype).itemsize
         memory[name] = fenced_rows(1, size, side)[0].view(buffer.dtype)
+    if program.tallies:
+        memory[program.tallies.buffer][:] = 0
 
     job, table = np.zeros(len(Job), np.int64), plan.table.copy()
     memory[next(iter(executable.places))] = job[Job.FAULT :]
@@ -65,5 +67,5 @@ def run_fenced(engine, inputs, side):
             run_job(job.ctypes.data, plan.threads)
             if job[Job.FAULT] >= 0:
                 raise failed_check(program, *divmod(job[Job.FAULT], NODES_PER_STEP), inputs, sizes)
-    outputs = zip(program.outputs, plan.outputs, strict=True)
+    outputs = zip(program.results, plan.outputs, strict=True)
     return [memory[output.buffer].reshape(shape) for output, (_, shape, _) in outputs]

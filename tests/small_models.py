@@ -53,3 +53,10 @@ def with_spikes(width=64):
     layers = {"up": nn.Linear(width, 2 * width), "down": nn.Linear(2 * width, width)}
     data = [x**5 for x in batches(4, 8, width, count=8)]
     return Model(forward, norm=nn.LayerNorm(width), **layers), data
+
+
+def sqnr_by_sample(expected, actual):
+    signal, noise = (
+        x.detach().double().flatten(1).norm(dim=1) for x in (expected, expected - actual)
+    )
+    return 20 * (signal / noise).log10()

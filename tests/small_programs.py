@@ -1,6 +1,7 @@
 """Small Programs for the tests of files and engines: one of many kinds of step, and a Linear."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,12 +9,17 @@ import torch.nn.functional as F
 from torch import nn
 
 import octavo
+from octavo.graph.layers import activation_observers
+from octavo.graph.watches import ClippingWatch
 from octavo.program.builder import ProgramBuilder
-from octavo.program.dims import symbol
-from octavo.program.expr import apply, load, total
+from octavo.program.dims import maximum, symbol, symbol_name
+from octavo.program.expr import apply, const, load, total
+from octavo.program.functions import clamp
 from octavo.program.interface import Input
+from octavo.program.program import Recomputation
 from octavo.program.quantization import quantize_rows
 from octavo.program.steps import Loop, Product, Store
+from octavo.program.tallies import Tally
 
 
 class Everything(nn.Module):
@@ -83,3 +89,29 @@ def partly_filled_program():
         Loop("", (9,), (Store(output, load(temporary)),)),
     ]
     return builder.finish([output])
+
+
+def clipping_program(floor, ceiling, allowance):
+    """It clamps rows of integers to bytes, and gives 0 for a row that it recomputes."""
+    shape = rows, length = symbol("rows"), symbol("length")
+    builder = ProgramBuilder([Input("x", "int32", shape)])
+    result = builder.temporary("uint8", shape)
+    tally = Tally(builder.slots(rows), maximum(length, 1), allowance, floor, ceiling)
+    clamped = clamp(load(builder.inputs[0]), 0, 255).to("uint8")
+    builder.steps.append(Loop("layer", shape, (Store(result, clamped, tally),)))
+    program = builder.finish([result])
+    zeros = (Loop("layer", shape, (Store(result, const(0, "uint8")),)),)
+    again = Recomputation(builder.specs, program.temporaries, zeros, program.outputs, (), "rows")
+    return replace(program, recomputation=again)
+
+
+def with_tallies(model, shape):
+    """The model's Program, with narrow ranges and tallies that never fill."""
+    prepared = octavo.prepare(model, x := 0.4 * torch.randn(2, *shape))
+    prepared(x)
+    prepared.meta["sample_size"] = symbol_name(prepared.interface.inputs[0].shape[0])
+    for observer in activation_observers(prepared):
+        observer.pin(observer.low / 2, observer.high / 2)
+    for node in prepared.graph.nodes:
+        node.meta["clipping"] = ClippingWatch(1e30, 1)
+    return octavo.convert(prepared).program

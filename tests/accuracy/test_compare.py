@@ -42,7 +42,7 @@ def test_inputs_out_of_range_show_as_clipping(pair):
     stem = next(layer for layer in comparison.layers if layer.name == "stem.0")
     assert 0.5 < stem.clipped < 0.9
     assert stem.sqnr_db < 10
-    assert "refuses" in comparison.notes[0]
+    assert comparison.sqnr_db > 25  # Those samples were recomputed.
 
 
 def test_a_saved_model_is_compared_by_its_outputs(pair, tmp_path):

@@ -33,13 +33,13 @@ def raised(fast):
     return {x.name: x.precision for x in fast.report.layers if "output's error" in x.reason}
 
 
-@pytest.mark.parametrize(("gain", "precision"), [(60, "int16"), (20_000, "float")])
+@pytest.mark.parametrize(("gain", "precision"), [(60, "int16"), (20_000, "weight-int8")])
 def test_only_the_layer_that_hurts_is_raised_and_no_further_than_needed(gain, precision):
     torch.manual_seed(0)
     model = with_a_cancellation(gain)
     fast = octavo.quantize(model, batches(4, 8, 64, count=8))
     assert raised(fast) == {"delicate": precision}
-    assert "25 dB" in str(fast.report)
+    assert "is to have at least 2" in str(fast.report)
     assert_near(fast, model, torch.randn(4, 8, 64))
 
 
@@ -114,15 +114,17 @@ def test_error_that_a_qconfig_causes_is_reported_and_not_chased():
     qconfig = octavo.QConfigMapping(module_name={"0": coarse})
     fast = octavo.quantize(mlp(32, 32, 32), batches(4, 8, 32), qconfig=qconfig)
     assert fast.report.int8_fraction == 1
-    assert "below 25 dB" in str(fast.report)
+    assert "keep the output below its floor" in str(fast.report)
 
 
-def test_samples_that_check_are_not_fitted_on_even_in_one_batch():
-    batch = torch.randn(40, 8)
-    prepared = octavo.prepare(nn.Linear(8, 8), batch)
-    fitting, _, checking = Cutter(prepared, [[batch]]).share_out([[batch]])
-    assert torch.equal(torch.cat([x for (x,) in fitting + checking]), batch)
-    assert sum(len(x) for (x,) in checking) == 10
+def test_held_out_samples_are_spread_and_not_fitted_on_and_duplicates_count_once():
+    batch = torch.arange(40.0)[:, None].repeat(1, 8)
+    data = [[batch], [batch[5:15]]]
+    shares = Cutter(octavo.prepare(nn.Linear(8, 8), batch), data).share_out(data)
+    fitting, held_out = (torch.cat([x for (x,) in each])[:, 0] for each in shares[::2])
+    assert torch.equal(torch.cat([fitting, held_out]).sort().values, batch[:, 0])
+    assert len(held_out) == 10
+    assert held_out.sort().values.diff().max() < 8
 
 
 def test_batches_are_cut_between_samples_and_not_along_a_sequence():
@@ -133,14 +135,14 @@ def test_batches_are_cut_between_samples_and_not_along_a_sequence():
 
 
 def test_a_compiled_model_that_falls_short_of_what_the_guard_saw_is_refined_again(monkeypatch):
-    judge = guard._judge
+    judge = guard.judge
 
-    def flattering(module, plan, outputs, floor):
-        reference, verdict = judge(module, plan, outputs, floor)
-        return reference, verdict if floor else verdict._replace(sqnr_db=26, missing_db=0)
+    def flattering(outputs, errors, goal, is_large):
+        verdict = judge(outputs, errors, goal, is_large)
+        return verdict if goal.extra_db else verdict._replace(missing_db=0, is_above_floors=True)
 
-    monkeypatch.setattr(guard, "_judge", flattering)
-    monkeypatch.setattr(guard._Plan, "take_cheap_raises", lambda *_: False)
+    monkeypatch.setattr(guard, "judge", flattering)
+    monkeypatch.setattr(guard.Plan, "take_cheap_raises", lambda *_: False)
     torch.manual_seed(0)
     fast = octavo.quantize(with_a_cancellation(60), batches(4, 8, 64, count=8))
     assert fast.report.sqnr_db >= 25

@@ -10,6 +10,7 @@ from small_models import Model, batches
 from torch import nn
 
 import octavo
+from octavo.accuracy.judged import find_judged
 from octavo.accuracy.metrics import Difference
 from octavo.accuracy.outputs import Outputs
 from octavo.accuracy.products import rescaling_of
@@ -187,14 +188,15 @@ def test_a_range_clips_only_extremes_that_hardly_matter():
     prepared = calibrated(model, data, backend="unbounded")
     cutter, layers = Cutter(prepared, [[x] for x in data]), weighted_layers(prepared)
     shares = cutter.share_out([[x] for x in data])
-    (site,) = take_survey(prepared, layers, shares, Outputs(prepared, shares.checking)).sites
+    outputs = Outputs(cutter, shares, find_judged(prepared, [], 25))
+    (site,) = take_survey(prepared, layers, shares, outputs).sites
     gains = torch.ones(32).index_fill(0, torch.tensor(0), 0.1)
     matters = site.seen.rescaled(gains)
     matters = replace(matters, sensitivity=site.seen.sensitivity)
     hardly = replace(matters, sensitivity=site.seen.sensitivity * gains**6)
     wide, narrow = (best_range(site.observer, [seen]).high for seen in (matters, hardly))
     assert narrow < 0.8 * wide
-    assert wide > 0.9 * 10 * max(x[:, 0].max() for x in data[:6])
+    assert wide > 0.9 * 10 * max(x[:, 0].max() for (x,) in shares.fitting)
 
 
 def test_ranges_cover_calibration_data_that_refine_did_not_see():
@@ -275,7 +277,7 @@ def test_a_block_that_is_called_many_times_is_smoothed_and_stored_once():
     "forward",
     [
         lambda m, x: x.sin(),
-        lambda m, x: (x > 0, x.shape[0] * torch.ones(1)),
+        lambda m, x: (x > 0, x.shape[0] * torch.ones(8)),
         lambda m, x: m.linear(x[0]),
         lambda m, x: m.linear(x) * 0,
         lambda m, x: m.linear(x).masked_fill(x > 1, -torch.inf),
@@ -286,9 +288,8 @@ def test_a_block_that_is_called_many_times_is_smoothed_and_stored_once():
     ],
 )
 def test_odd_models_go_through(forward):
-    model, data = Model(forward, linear=nn.Linear(16, 16)), batches(8, 16)
-    fast = octavo.quantize(model, data)
-    assert fast.report.sqnr_db > 25
+    model, data = Model(forward, linear=nn.Linear(16, 16)), batches(8, 16, count=32)
+    assert octavo.quantize(model, data).report.sqnr_db > 25
 
 
 def test_a_back_end_with_quantized_outputs_gets_no_float_nodes():

@@ -6,7 +6,7 @@ from small_models import Model, batches
 from torch import nn
 
 import octavo
-from octavo.program.steps import expressions
+from octavo.program.steps import expressions, writes
 
 
 def residual_layers(width):
@@ -48,9 +48,8 @@ def test_a_convolution_in_int7_has_narrow_weights_and_keeps_its_input():
     assert set(precisions(fast).values()) == {"int7"} and fast.report.sqnr_db > 28
     for step in (x for x in fast.program.steps if x.kind == "product"):
         assert abs(fast.program.constants[step.weight]).max() <= 63
-    assert any(
-        x.op == "min" and x.args[0].number == 255 for x in expressions(fast.program.steps[0])
-    )
+    quantize = next(step for step in fast.program.steps if writes(step)[0].dtype == "uint8")
+    assert any(x.op == "min" and x.args[0].number == 255 for x in expressions(quantize))
 
 
 def test_a_low_floor_spends_more(large):

@@ -1,6 +1,7 @@
 """Models that compute in float64: what keeps its digits, and what is still quantized."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,6 +54,7 @@ def test_gaps_between_times_reach_an_int8_layer_in_a_saved_file(tmp_path):
     fast, x = octavo.quantize(model, [times() for _ in range(4)]), times(5)
     assert fast.report.int8_fraction == 1
     assert relative_error(fast(x), model(x)) < 0.03
+    assert torch.equal(fast(x.float()), fast(x.float().double()))
     fast.save(tmp_path / "gaps.safetensors")
     for device in ("cpu", "reference"):
         loaded = octavo.load(tmp_path / "gaps.safetensors", device)
@@ -162,3 +164,15 @@ def test_a_mask_of_the_lowest_double_stays_finite():
     graph = capture(model, (x,))
     x[1][0], x[1][1, 2:] = torch.finfo(torch.float64).min, -torch.inf
     torch.testing.assert_close(graph(x), model(x), rtol=1e-5, atol=0)
+
+
+def test_activations_in_float64_are_exported(tmp_path):
+    def body(m, t):
+        x = t.diff() / 10 - 2
+        activations = F.gelu, F.elu, F.softplus, F.mish, F.leaky_relu, F.hardswish, torch.sinh
+        return [F.gelu(x, approximate="tanh"), x.cosh(), *(each(x) for each in activations)]
+
+    model, x = Model(body), times(3)
+    octavo.export_onnx(octavo.quantize(model, [times(), times()]), path := tmp_path / "m.onnx")
+    outputs = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(outputs, torch.stack(model(x)), atol=1e-6)

@@ -66,3 +66,13 @@ def test_a_value_that_reaches_a_layer_is_refused_before_it_is_observed(layer, ho
     ):
         prepared(*batch)
     assert not any(each.calibrated for each in activation_observers(prepared))
+
+
+def test_a_model_that_runs_around_its_layers_is_treated_alike():
+    def forward(m, x):
+        return m.layer(x.nan_to_num() if len(x) > 2 and x.isnan().any() else x)
+
+    model, data = Model(forward, layer=nn.Linear(16, 8)), with_holes(math.nan, 8, 16)
+    assert_near(octavo.quantize(model, data), model, data[0])
+    with pytest.raises(octavo.OctavoError, match="batch 3: x holds NaN, which reaches layer"):
+        octavo.quantize(model, [*data[:3], data[3][:2]])

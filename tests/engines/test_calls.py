@@ -6,14 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from fences import fenced
 from small_programs import everything, linear_program, sample
 
 from octavo import OctavoError
 from octavo.engines.cpu import compiler
 from octavo.engines.cpu.builder import IS_X86
 from octavo.engines.cpu.executable import generate
-from octavo.engines.cpu.extremes import extremes
 from octavo.engines.cpu.isa import ISAS
 from octavo.engines.cpu.kernel import Workshop
 from octavo.engines.loading import create_engine
@@ -95,14 +93,6 @@ def test_a_bad_setting_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(OctavoError, match=name):
         create_engine(everything())
-
-
-@pytest.mark.parametrize("size", [0, 1, 31, 32, 33, 1000])
-def test_the_native_scan_of_an_input_finds_its_extremes(size):
-    values = np.random.default_rng(size).standard_normal(size, np.float32)
-    values[1::5] = np.nan
-    expected = np.nanmin(values, initial=np.inf), np.nanmax(values, initial=-np.inf)
-    assert extremes(fenced(values)) == expected
 
 
 def test_an_array_that_misstates_its_shape_is_read_as_it_is():

@@ -62,6 +62,14 @@ def write_seeds(folder):
         steps = (replace(x, **hints) if type(x) is kind else x for x in program.steps)
         write_program(replace(program, steps=tuple(steps)), folder / f"{name}.safetensors")
         np.savez(folder / f"{name}.npz", *inputs)
+    watched = nn.Sequential(
+        nn.Conv1d(2, 4, 3, bias=False), nn.ReLU(), nn.Conv1d(4, 2, 3, bias=False)
+    )
+    program = octavo.quantize(watched, torch.randn(8, 2, 12)).program
+    write_program(replace(program, metadata={}), folder / "watched.safetensors")
+    np.savez(
+        folder / "watched.npz", torch.randn(3, 2, 9) * torch.tensor([1, 5, 0.01])[:, None, None]
+    )
     write_program(rotating_program(48), folder / "rotating.safetensors")
     np.savez(folder / "rotating.npz", torch.randn(3, 48))
     oldest = Path(__file__).parents[1] / "program" / "version_1.safetensors"

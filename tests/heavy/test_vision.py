@@ -9,7 +9,6 @@ import torchvision
 
 import octavo
 from benchmarks.scoring import sqnr_db
-from octavo.accuracy.policy import CLASSIFIER_FLOOR_DB
 
 TORCHVISION = ["resnet18", "mobilenet_v3_small", "shufflenet_v2_x0_5", "squeezenet1_1"]
 TIMM = ["test_efficientnet", "test_convnext", "test_vit", "test_nfnet", "test_byobnet"]
@@ -36,7 +35,7 @@ def test_a_model_is_quantized_whole_and_saved(name, tmp_path):
     fast = octavo.quantize(model, loader)
     fast.save(tmp_path / "model.safetensors")
     actual = octavo.load(tmp_path / "model.safetensors")(unseen[:3].numpy())
-    assert sqnr_db([expected], [actual]) > CLASSIFIER_FLOOR_DB
+    assert sqnr_db([expected], [actual]) > 20
     assert any(layer.precision == "int8" for layer in fast.report.layers)
     if name in TIMM:
         settings = timm.data.resolve_model_data_config

@@ -49,7 +49,9 @@ def test_a_transformer_keeps_its_output_class():
     with torch.inference_mode():
         for batch in tokenized(size=3)[:3]:
             assert_within_25_db(fast(**batch).last_hidden_state, model(**batch).last_hidden_state)
-    assert [report.int8_fraction for report in reports] == [1]
+    (report,) = reports
+    wide = {x.op for x in report.layers if x.multiply_adds and x.precision != "int8"}
+    assert wide == {"scaled_dot_product_attention"} and 0.9 < report.int8_fraction < 1
 
 
 def test_modules_that_share_a_graph_keep_their_own_weights_across_graph_breaks():

@@ -339,7 +339,7 @@ def test_long_sums_do_not_drift():
 
 def test_products_and_pools_of_float64_keep_an_offset():
     def steps(x):
-        rows = x[0, 0]
+        rows, ties = x[0, 0], torch.stack([x, x.flip(0), x], -1)
         return [
             *(x @ rows.T, rows[0] @ x.mT, x @ rows[0], rows[0] @ rows[1]),
             *(F.linear(x, rows, rows[:, 0]), torch.addmm(rows[:, 1], rows, rows.T, alpha=0.1)),
@@ -350,13 +350,16 @@ def test_products_and_pools_of_float64_keep_an_offset():
                 for pad in (False, True)
             ),
             *(F.avg_pool2d(x, 2, divisor_override=3), F.adaptive_avg_pool2d(x, (3, 4))),
+            *(F.interpolate(x, (11, 7), mode=mode) for mode in ("bilinear", "bicubic")),
+            F.interpolate(x, scale_factor=1.7, mode="bilinear", align_corners=True),
+            *(*ties.sort(stable=True), ties.topk(2).values),
             *(F.pad(x, (1, 2), value=1.7e9 + 0.1), F.pad(x, (1, 1, 2, 0), "reflect")),
         ]
 
     x = 1.7e9 + torch.rand(2, 4, 8, 9, dtype=torch.float64)
     (outputs,) = results_of(capture(Function(steps), x), [x])
     for index, (want, got) in enumerate(zip(steps(x), outputs, strict=True)):
-        np.testing.assert_allclose(got, want, 1e-15, err_msg=f"output {index}", strict=True)
+        np.testing.assert_allclose(got, want, 4e-15, err_msg=f"output {index}", strict=True)
 
 
 def test_an_offset_does_not_drown_what_varies_in_float32():

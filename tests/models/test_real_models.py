@@ -9,7 +9,8 @@ from benchmarks.same_bits import differences, unseen_batches
 from benchmarks.scoring import sqnr_db
 from benchmarks.workloads import main_output, workload
 
-LEAST_SQNR_DB = 20
+FLOOR_DB, WORST_DB = 25, 20
+SHRINK = torch.nn.AvgPool2d(2)
 
 
 def on_one_worker(name):
@@ -27,8 +28,7 @@ def subject(request):
 def fast(subject):
     if subject.is_text:
         return octavo.quantize(subject.model, subject.task.calibration())
-    shrink = torch.nn.AvgPool2d(2)
-    batches = [shrink(batch["pixel_values"]) for batch in subject.task.calibration()]
+    batches = [SHRINK(batch["pixel_values"]) for batch in subject.task.calibration()]
     return octavo.quantize(subject.model, batches)
 
 
@@ -47,7 +47,15 @@ def outputs(model, batch):
 
 def test_nearly_all_work_is_int8(fast):
     assert fast.report.int8_fraction >= 0.95
-    assert fast.report.sqnr_db >= LEAST_SQNR_DB
+    assert fast.report.sqnr_db >= FLOOR_DB and fast.report.worst_sqnr_db >= WORST_DB
+
+
+def test_the_floor_holds_on_samples_that_calibration_did_not_have(subject, fast):
+    batches = subject.task.evaluation(4)
+    if not subject.is_text:
+        batches = [{name: SHRINK(x) for name, x in batch.items()} for batch in batches]
+    expected = [outputs(subject.model, batch) for batch in batches]
+    assert sqnr_db(expected, [outputs(fast, batch) for batch in batches]) >= FLOOR_DB
 
 
 def test_no_step_is_left_to_pytorch(fast, batch, tmp_path):
@@ -67,7 +75,7 @@ def test_is_close_to_float_on_padded_batches_and_unseen_sizes(subject, fast):
         groups = [[oblong], [task.full_batch(1, 97)]]
     for batches in groups:
         expected = [outputs(subject.model, batch) for batch in batches]
-        assert sqnr_db(expected, [outputs(fast, batch) for batch in batches]) >= LEAST_SQNR_DB
+        assert sqnr_db(expected, [outputs(fast, batch) for batch in batches]) >= WORST_DB
 
 
 def test_a_sample_does_not_depend_on_its_batch_or_its_padding(subject, fast):

@@ -90,6 +90,14 @@ def test_a_file_of_version_3_with_integer_values_keeps_its_bits(device):
     np.testing.assert_array_equal(output, kept["output"], strict=True)
 
 
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_a_file_of_version_4_with_recomputed_samples_keeps_its_bits(device):
+    kept = np.load(Path(__file__).with_name("version_4.npz"))
+    engine = octavo.load(Path(__file__).with_name("version_4.safetensors"), device)
+    assert [engine.stays_in_range([x[None]]) for x in kept["x"]] == [True, False, False]
+    np.testing.assert_array_equal(engine(kept["x"]), kept["output"], strict=True)
+
+
 def test_reading_keeps_the_whole_structure(saved):
     assert encode(read_program(saved)) == json.loads(json.dumps(encode(everything())))
 

@@ -29,6 +29,8 @@ _WIDE_WINOGRAD = _WINOGRAD | {INT7: 0.3}  # With VNNI it runs directly, so int7 
 _DEPTHWISE = dict(zip(LADDER, (4.0, 4.0, 4.0, 4.5, 5.9, 6.0), strict=True))
 _PER_OUTPUT = 24.0
 _PER_INPUT = dict(zip(LADDER, (0.0, 0.0, 0.0, 8.0, 16.0, 16.0), strict=True))
+ROWS_PER_INPUT = 40.0
+"""What scaling by row adds to a convolution, whose input would be quantized as it is written."""
 
 NO_NORM_BOUND = 1024
 """Above the norm of any group of int8 weights, so that only the pair bound is left."""

@@ -70,11 +70,15 @@ class LayerErrors:
 
 
 def _twins(exact: GraphModule, layers: list[Node]) -> dict[Node, Node]:
-    def outline(node: Node) -> tuple[Any, ...]:
-        return node.target, getattr(node.args[weight_index(node)], "meta", {}).get("shape")
+    def kind(node: Node) -> Any:
+        return aten.convolution.default if rescaling_of(node).is_by_pixel else node.target
+
+    def outline(node: Node) -> tuple[int, ...]:
+        shape = getattr(node.args[weight_index(node)], "meta", {}).get("shape", ())
+        return tuple(size for size in shape if size != 1)
 
     others = list(filter(is_weighted, exact.graph.nodes))
-    if [node.target for node in others] != [node.target for node in layers] or any(
+    if [*map(kind, others)] != [*map(kind, layers)] or any(
         outline(a) != outline(b) and a.meta["choice"].offers
         for a, b in zip(layers, others, strict=True)
     ):
@@ -99,7 +103,8 @@ def _original_input(node: Node, x: Tensor) -> Tensor:
         return x
     scaling = rescaling_of(node)
     x = unrotated(x) if scaling.is_rotated else x
-    return x * _along(scaling.input_scale, node, x) + _along(scaling.shift, node, x)
+    x = x * _along(scaling.input_scale, node, x) + _along(scaling.shift, node, x)
+    return x.movedim(-1, 1) if scaling.is_by_pixel else x
 
 
 def _original_output(node: Node, y: Tensor) -> Tensor:
@@ -107,7 +112,8 @@ def _original_output(node: Node, y: Tensor) -> Tensor:
         return y
     scaling = rescaling_of(node)
     y = rotated(y) if scaling.is_rotated and node.target is aten.embedding.default else y
-    return y * _along(scaling.output_scale, node, y)
+    y = y * _along(scaling.output_scale, node, y)
+    return y.movedim(-1, 1) if scaling.is_by_pixel else y
 
 
 def _as_read(error: LayerError, x: Tensor) -> Tensor:
@@ -115,6 +121,7 @@ def _as_read(error: LayerError, x: Tensor) -> Tensor:
     node, scaling = error.node, rescaling_of(error.node)
     if not x.is_floating_point():
         return x
+    x = x.movedim(1, -1) if scaling.is_by_pixel else x
     x = (x - _along(scaling.shift, node, x)) / _along(scaling.input_scale, node, x)
     x = rotated(x) if scaling.is_rotated else x
     error.inputs += x.numel()

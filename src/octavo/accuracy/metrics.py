@@ -8,8 +8,9 @@ from torch import Tensor
 
 # An unnamed output is taken for logits only if a softmax of it would not be all ones and zeros.
 _WIDEST_LOGITS = 20.0
-_SMALLEST_VOCABULARY = 1000
+SMALLEST_VOCABULARY = 1000
 _VALUES_AT_ONCE = 2**20
+_MASKED = 1e30
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -23,13 +24,23 @@ def energy(x: Tensor) -> float:
     return sum(torch.linalg.vector_norm(each, dtype=torch.float64).item() ** 2 for each in pieces)
 
 
+def comparable(expected: Tensor, actual: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in one dtype, with 0 wherever the float model has NaN, an infinity or a mask's value."""
+    dtype = torch.promote_types(expected.dtype, torch.float32)
+    expected, actual = expected.to(dtype), actual.to(dtype)
+    if not expected.numel() or -_MASKED < expected.min() <= expected.max() < _MASKED:
+        return expected, actual
+    counts = expected.abs() < _MASKED
+    return expected.where(counts, 0), actual.where(counts, 0)
+
+
 def looks_like_logits(name: str, values: Tensor) -> bool:
     """Whether the last axis of this output holds the scores of classes."""
     if not values.is_floating_point() or values.dim() not in (2, 3) or not values.numel():
         return False
     if "logit" in name.lower():
         return values.shape[-1] > 1
-    fewest = 2 if values.dim() == 2 else _SMALLEST_VOCABULARY
+    fewest = 2 if values.dim() == 2 else SMALLEST_VOCABULARY
     is_unnamed = name.partition("[")[0] == "output"
     return is_unnamed and values.shape[-1] >= fewest and bool(values.std() <= _WIDEST_LOGITS)
 
@@ -41,27 +52,25 @@ class Difference:
     is_logits: bool = False
     signal: float = 0.0
     noise: float = 0.0
+    values: int = 0
     rows: int = 0
     agreeing: int = 0
     total_divergence: float = 0.0
-    total_confidence: float = 0.0
+    worst_divergence: float = 0.0
 
     def add(self, expected: Tensor, actual: Tensor) -> None:
-        """Values that are not finite in the float model are left out."""
-        # A shape that depends on the data may change with a rounding.
-        if expected.shape != actual.shape or not expected.numel():
+        """They must have one shape."""
+        if not expected.numel():
             return
+        self.values += expected.numel()
         width = expected.shape[-1] if self.is_logits else 1
         pieces = (
             x.reshape(-1, width).split(1 + _VALUES_AT_ONCE // width) for x in (expected, actual)
         )
         for wanted, given in zip(*pieces, strict=True):
-            wanted, given = wanted.float(), given.float()
             if self.is_logits:
-                self._add_classes(wanted, given)
-            if not math.isfinite(wanted.sum()):
-                finite = wanted.isfinite()
-                wanted, given = wanted[finite], given[finite]
+                self._add_classes(wanted.float(), given.float())
+            wanted, given = comparable(wanted, given)
             self.signal += energy(wanted)
             self.noise += energy(wanted - given)
 
@@ -75,17 +84,13 @@ class Difference:
 
     @property
     def divergence(self) -> float:
-        """The mean over rows, in nats."""
-        return max(0.0, self.total_divergence) / max(1, self.rows)
-
-    @property
-    def confidence(self) -> float:
-        """The mean probability of the float model's top class."""
-        return self.total_confidence / max(1, self.rows)
+        """The mean over rows but the worst, in nats. One near tie would decide it among a few."""
+        return max(0.0, self.total_divergence - self.worst_divergence) / max(1, self.rows - 1)
 
     def _add_classes(self, expected: Tensor, actual: Tensor) -> None:
         self.rows += len(expected)
         self.agreeing += int((expected.argmax(1) == actual.argmax(1)).sum())
         wanted, given = expected.log_softmax(1), actual.log_softmax(1)
-        self.total_confidence += float(wanted.amax(1).exp().nansum())
-        self.total_divergence += float((wanted.exp() * (wanted - given)).nansum())
+        divergences = (wanted.exp() * (wanted - given)).nansum(1)
+        self.total_divergence += float(divergences.sum())
+        self.worst_divergence = max(self.worst_divergence, float(divergences.max()))

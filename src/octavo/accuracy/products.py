@@ -24,12 +24,14 @@ class Rescaling:
 
     `x` and `y` are the float model's values. Each tensor has one value a channel, or one for all.
     If `is_rotated`, a Linear reads that rotated, and a table writes what must be rotated first.
+    If `is_by_pixel`, a Linear stands for a 1x1 convolution, and has its channels last.
     """
 
     shift: Tensor = field(default_factory=lambda: torch.zeros(1))
     input_scale: Tensor = field(default_factory=lambda: torch.ones(1))
     output_scale: Tensor = field(default_factory=lambda: torch.ones(1))
     is_rotated: bool = False
+    is_by_pixel: bool = False
 
 
 def rescaling_of(node: Node) -> Rescaling:

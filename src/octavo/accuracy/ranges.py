@@ -1,5 +1,6 @@
 """Choosing each static range by the noise that rounding and clipping cause together."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ _CUTS = torch.linspace(0, 0.5, 13)
 # A piece's extreme stands for its neighbours too, which are large as well, all err the same
 # way, and matter more than the average value.
 _EXTREME_WEIGHT = 200.0
+# What headroom may add to the noise of all ranges: a share of it, and at most.
+_HEADROOM_SHARE, _MOST_HEADROOM_NOISE = 0.5, 2e-4
+_MOST_HEADROOM, _AT_A_CEILING = 2.5, 0.98
 # A bounded layer is fast only on rows whose group norms are small enough.
 _FAST_ROWS = 0.98
 _INT16_MAX = 32767
@@ -29,14 +33,19 @@ class Range(NamedTuple):
 
 
 def choose_ranges(survey: Survey) -> None:
-    for observer, sites in survey.by_observer().items():
-        if not sites[0].fixed:
-            seen = [site.seen for site in sites]
-            least = max(map(_width_for_short_sums, sites))
-            low, high, _ = best_range(observer, seen, least)
-            observer.reset()  # What it saw may have been rescaled since.
-            observer.observe(torch.tensor(extremes(seen)))
-            observer.pin(low, high)
+    own = {x: sites for x, sites in survey.by_observer().items() if not sites[0].fixed}
+    best = {
+        observer: best_range(
+            observer, [x.seen for x in sites], max(map(_width_for_short_sums, sites))
+        )
+        for observer, sites in own.items()
+    }
+    noise = min(sum(each.noise for each in best.values()) * _HEADROOM_SHARE, _MOST_HEADROOM_NOISE)
+    for observer, sites in own.items():
+        seen = [site.seen for site in sites]
+        observer.reset()  # What it saw may have been rescaled since.
+        observer.observe(torch.tensor(extremes(seen)))
+        observer.pin(*_with_headroom(seen, best[observer], noise / len(own)))
 
 
 def best_range(observer: Observer, seen: Sequence[Activations], least_width: float = 0) -> Range:
@@ -49,6 +58,19 @@ def best_range(observer: Observer, seen: Sequence[Activations], least_width: flo
     allowed = widths >= min(least_width, float(widths[0]))
     best = int(noises.where(allowed, torch.inf).argmin())
     return Range(float(lows[best]), float(highs[best]), float(noises[best]))
+
+
+def _with_headroom(seen: Sequence[Activations], best: Range, spare: float) -> tuple[float, float]:
+    """Widen a range as far as `spare` noise allows, so that fewer samples are recomputed.
+
+    Some inner values reach twice their record in one photo of thirty, as few samples fail to show.
+    """
+    for each in seen:
+        peaks = torch.maximum(-each.lows, each.highs).amax(1).sort(descending=True).values
+        if len(peaks) > 2 and peaks[2] > _AT_A_CEILING * peaks[0]:
+            return best.low, best.high
+    factor = min(math.sqrt(1 + spare / best.noise), _MOST_HEADROOM) if best.noise else 1.0
+    return best.low * factor, best.high * factor
 
 
 def site_noise(site: Site, seen: Activations | None = None) -> float:

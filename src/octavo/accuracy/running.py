@@ -1,12 +1,15 @@
 """Running a graph node by node, with its observers idle."""
 
+import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from octavo.graph.capture.noise import repeatable_noise
 from octavo.graph.nodes import aten, is_observer
 
 Inputs = Sequence[Tensor]
@@ -34,7 +37,10 @@ def with_channels_last(x: Tensor) -> Tensor:
 
 
 def run(module: GraphModule, inputs: Inputs, visit: Visitor | None = None) -> list[Tensor]:
-    return list(_Visiting(module, visit).run(*inputs))
+    """A model that draws noise draws the same in each run."""
+    tags = (tag for node in module.graph.nodes for tag in getattr(node.target, "tags", ()))
+    with repeatable_noise() if torch.Tag.nondeterministic_seeded in tags else nullcontext():
+        return list(_Visiting(module, visit).run(*inputs))
 
 
 def run_as_far_as(last: Node, module: GraphModule, inputs: Inputs, visit: Visitor) -> None:
@@ -42,6 +48,12 @@ def run_as_far_as(last: Node, module: GraphModule, inputs: Inputs, visit: Visito
     while (last := last.next).op != "root":
         skipped[last] = None
     _Visiting(module, visit).run(*inputs, initial_env=skipped)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On the CPU, PyTorch reports that as a plain RuntimeError."""
+    pattern = "out of memory|allocate memory|not enough memory|bad_alloc"
+    return isinstance(error, torch.OutOfMemoryError) or bool(re.search(pattern, str(error)))
 
 
 class _Visiting(Interpreter):

@@ -22,6 +22,9 @@ class Activations:
     Errors `e` in the rows stand for the noise `weights @ e^2 @ sensitivity`. `lows` and `highs`
     have the extremes of each piece, whose rows number `count` in all. `excess` is how much further
     all calibration data went below and above them, as a share of the largest magnitude.
+
+    Where an image is flat its pixels round alike, and their errors add up. `coherence` is by how
+    much that multiplies the noise.
     """
 
     rows: Tensor
@@ -31,13 +34,14 @@ class Activations:
     highs: Tensor
     count: int
     excess: tuple[float, float] = (0.0, 0.0)
+    coherence: float = 1.0
 
     @property
     def peak(self) -> float:
         return float(torch.maximum(-self.lows.min(), self.highs.max()))
 
     def noise(self, errors: Tensor) -> float:
-        return float(self.weights @ errors.square() @ self.sensitivity)
+        return float(self.weights @ errors.square() @ self.sensitivity) * self.coherence
 
     def rescaled(self, scale: Tensor, shift: Tensor | None = None) -> "Activations":
         """Those of `(x - shift) / scale`."""

@@ -7,17 +7,18 @@ value is, on average, the noise that a unit error in that value causes: its *sen
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 from torch.fx import GraphModule, Node
 
+from octavo.accuracy.gradients import Tracer
 from octavo.accuracy.outputs import Outputs
 from octavo.accuracy.products import Product, mark_shared_weights
-from octavo.accuracy.running import Inputs, run, run_as_far_as
+from octavo.accuracy.running import Inputs, run_as_far_as
 from octavo.accuracy.samples import Shares
 from octavo.accuracy.sites import Activations, Site, channel_axis, extremes, find_sites
 from octavo.graph.layers import Layer
@@ -28,6 +29,7 @@ _ACTIVATION_ROWS = 768
 _GRADIENT_ROWS = 2048
 _SAMPLE_BYTES = 256 * 2**20
 _CHECKED_SHARE = 6
+_TRIAL_LEVELS = 101.3
 _PIECES_TO_EXTRAPOLATE = 4
 # Where no gradient arrives, as before a rounding, a tensor's own SQNR counts with this weight.
 _BLIND_WEIGHT = 0.01
@@ -109,10 +111,12 @@ class _Rows:
 
 class _Surveyor:
     def __init__(self, module: GraphModule, survey: Survey, outputs: Outputs, pieces: int) -> None:
-        self.module, self.survey, self.outputs, self.pieces = module, survey, outputs, pieces
+        self.module, self.survey, self.pieces = module, survey, pieces
         self.random = Generator().manual_seed(0)
+        self.tracer = Tracer(module, partial(outputs.probe, random=self.random))
         self.parts: dict[Any, list[Any]] = defaultdict(list)
         self.extremes: dict[Site, list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
+        self.roundings: dict[Site, Tensor] = {}
         products = survey.products.values()
         weights = sum(each.layer.weight.numel() for each in products)
         depths = sum(each.as_matrices(each.layer.weight)[:, 0].numel() for each in products)
@@ -133,6 +137,9 @@ class _Surveyor:
             if x.numel():
                 x = self._note_extremes(site, x)
                 self._keep(site, *self._sample_site(x, site.as_channels(gradient)))
+                if x.shape[2] > 1:
+                    noises = _rounding_noises(x, site.as_channels(gradient))
+                    self.roundings[site] = self.roundings.get(site, 0) + noises
         for node, product in self.survey.products.items():
             args, y, gradient = traced.pop(node)
             if y.numel():
@@ -166,6 +173,7 @@ class _Surveyor:
             shares = torch.cat(
                 [x * _tempered(total.sum()) for x, total in zip(weights, sensitivity, strict=True)]
             )
+            together, apart = self.roundings.get(site, torch.zeros(2)).tolist()
             site.seen = Activations(
                 self.rows.pop(site).all(),
                 (shares / shares.sum()).nan_to_num(),
@@ -173,6 +181,7 @@ class _Surveyor:
                 -_with_next_record(-torch.stack(lows)),
                 _with_next_record(torch.stack(highs)),
                 sum(counts),
+                coherence=max(1.0, together / apart) if apart else 1.0,
             )
         for observer, sites in survey.by_observer().items():
             _note_excess(observer, sites)
@@ -192,27 +201,9 @@ class _Surveyor:
         survey = self.survey
         watched = {*survey.products, *(site.node for site in survey.sites)}
         watched.update(table.layer.node for table in survey.tables)
-        seen: dict[Node, tuple[Any, Tensor]] = {}
-
-        def watch(node: Node, args: Any, value: Any) -> Any:
-            if node in watched:
-                # A view is a tensor of its own, so its gradient comes from its own readers only.
-                value = value.view_as(value) if value.requires_grad else value.detach()
-                seen[node] = args, value.requires_grad_()
-            return value
-
-        with torch.enable_grad():
-            results = run(self.module, piece, watch)
-        ends = [index for index in self.outputs.is_logits if results[index].requires_grad]
-        probes = [self.outputs.probe(i, results[i].detach(), self.random) for i in ends]
-        values = [value for _, value in seen.values()]
-        gradients: Sequence[Tensor | None] = [None] * len(values)
-        if ending := [results[index] for index in ends]:
-            with suppress(RuntimeError):  # Some op has no derivative.
-                gradients = torch.autograd.grad(ending, values, probes, allow_unused=True)
         return {
-            node: (args, value.detach(), self._usable(gradient, value.detach()))
-            for (node, (args, value)), gradient in zip(seen.items(), gradients, strict=True)
+            node: (args, value, self._usable(gradient, value))
+            for node, (args, value, gradient) in self.tracer.trace(piece, watched).items()
         }
 
     def _usable(self, gradient: Tensor | None, value: Tensor) -> Tensor:
@@ -265,6 +256,15 @@ class _Surveyor:
         sizes = sensitivity[:, picks].sqrt().clamp_min(1e-30)
         rows = _finite(product.weight_gradient(x.detach(), gradient) / sizes[..., None])
         return rows, summed(gradient) / sizes, sensitivity
+
+
+def _rounding_noises(x: Tensor, gradient: Tensor) -> Tensor:
+    """That of a trial rounding, summed over each image's pixels, and as if they erred apart."""
+    steps = (x.amax((0, 2), keepdim=True) - x.amin((0, 2), keepdim=True)) / _TRIAL_LEVELS
+    scaled = x / steps.clamp_min(1e-30)
+    effects = scaled.round().sub_(scaled).mul_(gradient)
+    noises = effects.sum(2).square_().sum(0), torch.linalg.vector_norm(effects, dim=(0, 2)).square()
+    return (torch.stack(noises).double() @ steps.flatten().double().square()).nan_to_num(0, 0, 0)
 
 
 def _mean_of_pieces(sensitivities: Sequence[Tensor]) -> Tensor:

@@ -1,7 +1,9 @@
 """What the guard raises as one: the layers that read a tensor, or one table."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -21,6 +23,7 @@ from octavo.graph.nodes import is_layout, source
 _INT16_HEADROOM = 4.0
 _INT16_NOISE = (2 * _INT16_HEADROOM / 256) ** 2
 _INT7_MAX = 63
+_SMALL_READER, _TOUCHY = 0.1, 0.3  # Shares of the work, and of the noise, of all the readers.
 
 
 class Unit(Protocol):
@@ -150,7 +153,7 @@ class TableUnit:
 
 def layer_units(survey: Survey) -> list[LayerUnit]:
     """A site that is no layer's input goes with the layer that adds it, or that wrote it."""
-    members = [(survey.readers(site), [site]) for site in survey.sites if site.layers]
+    members = [each for site in survey.sites if site.layers for each in _apart(survey, site)]
     read = {layer.node for site in survey.sites for layer in site.layers}
     members += [([product], []) for node, product in survey.products.items() if node not in read]
     homes = {
@@ -169,6 +172,30 @@ def layer_units(survey: Survey) -> list[LayerUnit]:
             owners = (*(group.head for group in site.groups), writer)
             next((homes[node] for node in owners if node in homes), orphans).append(site)
     return [LayerUnit(products, sites) for products, sites in members if products or sites]
+
+
+def _apart(survey: Survey, site: Site) -> list[tuple[list[Product], list[Site]]]:
+    """A small reader that causes much of the noise, such as a router, is raised by itself."""
+    readers = survey.readers(site)
+    if len(readers) == 1:
+        return [(readers, [site])]
+    effects = {
+        x: float((x.sensitivity * x.as_matrices(x.layer.weight).square().sum(2)).sum())
+        for x in readers
+    }
+    effect, work = sum(effects.values()), sum(x.layer.choice.multiply_adds for x in readers)
+    touchy = [
+        x
+        for x in readers
+        if x.layer.choice.multiply_adds < _SMALL_READER * work and effects[x] > _TOUCHY * effect
+    ]
+    members = []
+    for group in filter(None, (touchy, [x for x in readers if x not in touchy])):
+        own, share = copy.copy(site), sum(effects[x] for x in group) / effect if touchy else 1.0
+        own.layers = [x.layer for x in group]
+        own.seen = replace(site.seen, sensitivity=site.seen.sensitivity * share)
+        members.append((group, [own]))
+    return members
 
 
 def _finer(product: Product) -> float:

@@ -12,9 +12,9 @@ from torch import nn
 
 from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Call, Forward
-from octavo.graph.capture.inputs import check_finite, flat_inputs
+from octavo.graph.capture.inputs import flat_inputs
+from octavo.graph.capture.non_finite import Unmasked
 from octavo.graph.capture.subject import copy_module, refusal
-from octavo.graph.capture.values import tensors_in
 from octavo.program.structure import Constant, take_apart
 from octavo.report.decisions import LayerReport
 
@@ -92,12 +92,13 @@ class Assembly(nn.Module):
         for name, value in self._arguments.by_name(call).items():
             if name in self.layout.steady:
                 take_apart(self.layout.steady[name], value, name, [])
-            for tensor in tensors_in(value) if samples and samples.is_open else ():
-                check_finite(name, tensor)
         own = call.copy()
         try:
             with torch.no_grad():
                 result = vars(self)["_entry"](*own.args, **own.kwargs)
+        except Unmasked as error:  # A part knows only its own inputs.
+            batch = samples.seen if samples and samples.is_open else None
+            raise Unmasked.of(self._arguments.by_name(call), error.layer, batch) from error
         except Exception as error:
             if isinstance(error, OctavoError) and self.is_whole:
                 raise

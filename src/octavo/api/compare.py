@@ -20,7 +20,6 @@ from octavo.engines.engine import Engine
 from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Call, Forward
 from octavo.graph.capture.pipeline import capture_call, capture_forward
-from octavo.graph.capture.samples import output_tensors
 from octavo.graph.capture.subject import (
     as_module,
     plain_inference,
@@ -60,7 +59,7 @@ def compare(model: Any, fast: QuantizedModel | Engine, batches: Any) -> Comparis
             if (uncached := without_cache(model, call, expected)) is not call:
                 expected = run_float(model, uncached.copy())
             result = layers.run(call) if layers else fast(*call.args, **call.kwargs)
-            outputs.add(output_tensors(expected), result)
+            outputs.add(expected, result)
     notes = [f"The quantized model refuses some of these inputs: {x}" for x in refusals[:1]]
     if layers:
         rows = layers.rows()

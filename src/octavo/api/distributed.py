@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -69,10 +69,9 @@ def merge_calibration(prepared: Staged, group: Any = None) -> None:
 
     def statistics() -> Any:
         require(prepared, "observed")
-        extremes = [graph.meta.get("extremes", {}) for graph in graphs_of(prepared)]
-        return _observers(prepared), extremes, prepared.meta["samples"].share(ranks.size)
+        return _observers(prepared), prepared.meta["samples"].share(ranks.size)
 
-    observers, extremes, samples = zip(*ranks.gather(statistics), strict=True)
+    observers, samples = zip(*ranks.gather(statistics), strict=True)
     if len({tuple(each.label for each in own) for own in observers}) > 1:
         raise OctavoError(
             "The ranks have prepared different graphs. Give prepare the same model, example "
@@ -84,9 +83,6 @@ def merge_calibration(prepared: Staged, group: Any = None) -> None:
         for other in everyones:  # In the same order on every rank.
             own.merge(other)
         own.pinned = pinned
-    for graph, *everyones in zip(graphs_of(prepared), *extremes, strict=True):
-        for index, ranges in chain.from_iterable(each.items() for each in everyones):
-            graph.note_extremes(index, ranges)
     prepared.meta["samples"] = Samples.interleaved(samples)
 
 

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from octavo.engines.loading import create_engine
+from octavo.engines.recomputing import OutOfRange
 from octavo.graph.capture import CapturedGraph
 from octavo.graph.capture.inputs import flat_inputs, graph_input
 from octavo.graph.capture.module import model_result
 from octavo.graph.decisions import build_report
 from octavo.graph.sharing import copy_sharing_constants
+from octavo.graph.watches import with_float_activations
 from octavo.lowering.context import Unsupported
 from octavo.lowering.lower import lower
 from octavo.lowering.segments import lower_in_segments
 from octavo.program.encoding import decode, encode
 from octavo.program.file import FORMAT_VERSION
+from octavo.program.input_limits import check_limits, has_limits
 from octavo.program.program import Program
 from octavo.program.steps import Attention
 from octavo.report.decisions import Report
@@ -72,7 +75,7 @@ class LoweredGraph(nn.Module):
         self.obstacles: tuple[str, ...] = ()
         # Not as a child, and without the calibration samples: it is no part of what runs.
         vars(self)["reference"] = kept = copy_sharing_constants(reference)
-        kept.meta = {"interface": reference.interface}
+        kept.meta = {key: reference.meta.get(key) for key in ("interface", "recomputation")}
         try:
             self.runner = ProgramRunner(lower(reference))
         except Unsupported as failure:
@@ -88,14 +91,27 @@ class LoweredGraph(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         runner, signature = self._modules["runner"], self.interface.signature
         if isinstance(runner, CapturedGraph):
+            inputs = flat_inputs(self.interface, args, kwargs)
             with torch.no_grad():
-                outputs = runner.run_apart(flat_inputs(self.interface, args, kwargs))
+                try:
+                    outputs = runner.run_apart(inputs)
+                except OutOfRange:
+                    outputs = self._recompute_in_pytorch(inputs)
             return model_result(signature, outputs)
         tensors = signature.bind(args, kwargs)
         for index, dtype in enumerate(self._dtypes):
             if getattr(tensors[index], "dtype", None) is not dtype:
                 tensors[index] = graph_input(self.interface, index, tensors[index])
         return model_result(signature, runner.forward(*tensors))  # type: ignore[union-attr]
+
+    def _recompute_in_pytorch(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Integers cross from one segment to the next, so no segment can do it by itself."""
+        for spec, tensor in zip(self.reference.meta["recomputation"], inputs, strict=True):
+            if has_limits(spec):
+                check_limits(spec, tensor.numpy())
+        if "_recomputing" not in vars(self):
+            vars(self)["_recomputing"] = with_float_activations(self.reference)
+        return vars(self)["_recomputing"].run_apart(inputs)
 
 
 def _with_integer_scores(report: Report, runner: nn.Module) -> Report:

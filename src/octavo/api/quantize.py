@@ -11,21 +11,32 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from torch import nn
 
-from octavo.accuracy.policy import BELOW_FLOOR, FLOOR_DB
+from octavo.accuracy.policy import CAUSED_BY_QCONFIG, WORST_BELOW_DB, Goal
 from octavo.api.assembly import Assembly
 from octavo.api.batches import Calibration
 from octavo.api.distributed import Ranks, calibrate_together
 from octavo.api.hosts import open_host
 from octavo.api.quantized import QuantizedModel
-from octavo.api.stages import Staged, calibrate, check_floor, convert, prepare, refine, takes
+from octavo.api.reporting import Measurement
+from octavo.api.stages import (
+    Staged,
+    calibrate,
+    check_floor,
+    convert,
+    convert_and_measure,
+    graphs_of,
+    prepare,
+    refine_for,
+    takes,
+)
 from octavo.config.backend import BackendConfig
 from octavo.config.qconfig import QConfig, QConfigMapping
 from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Call, Forward
 from octavo.graph.capture.subject import as_module
 
-# What `refine` is asked for beyond the floor, each time that the lowered model falls short of it.
-_MARGINS_DB = (1.0, 6.0, 15.0, 40.0)
+# What the guard aims for beyond its floors, each time that the compiled model falls short of them.
+_MARGINS_DB = (1.0, 6.0, 15.0, math.inf)
 _MOST_GAP_DB = 6.0
 
 
@@ -58,7 +69,7 @@ def quantize(
         return prepare(network, calls[0], qconfig, backend, other_batches=calls[1:])
 
     with _progress() as progress:
-        finish = partial(_finish, progress, min_sqnr_db, has_qconfig=bool(qconfig))
+        finish = partial(_finish, progress, network, Goal(min_sqnr_db), has_qconfig=bool(qconfig))
         if distributed is False or distributed is None:
             return install(finish(partial(_calibrated, progress, network, batches, prepare_for)))
         ranks = Ranks(None if distributed is True else distributed)
@@ -95,47 +106,64 @@ def _calibrated(
 
 def _finish(
     progress: Progress,
-    min_sqnr_db: float | None,
+    model: nn.Module,
+    goal: Goal,
     calibrated: Callable[[], tuple[Staged, Calibration]],
     has_qconfig: bool,
 ) -> QuantizedModel:
-    """Refine and compile, again with a higher floor if the compiled model falls short."""
+    """Refine and compile, again with a higher aim while the compiled model is below a floor."""
     prepared, data = calibrated()
     task = progress.add_task("", total=None)
     # Each part is guarded alone, and their errors add up. Only the whole shows by how much.
     parts = len(prepared.paths) if isinstance(prepared, Assembly) else 1
-    is_in_parts = isinstance(prepared, Assembly) and not prepared.is_whole
-    wanted = FLOOR_DB if min_sqnr_db is None and not has_qconfig else min_sqnr_db
-    floor, margins = min_sqnr_db, list(_MARGINS_DB)
-    while True:
+    may_give_up, first = has_qconfig and goal.min_sqnr_db is None, None
+    for margin_db in (*_MARGINS_DB, None):
         progress.update(task, description="Refining")
-        refined = refine(prepared, data, floor)
-        if wanted is None:
-            del prepared
+        refined = refine_for(goal, prepared, data, model)
         progress.update(task, description="Compiling")
-        fast = convert(refined)
-        reached = fast.report.sqnr_db
-        if wanted is None or reached is None or reached >= wanted:
+        fast, measured = convert_and_measure(refined)
+        if measured is None or (lack_db := measured.lack_db(goal.floor_db)) <= 0:
             return fast
-        guard_gave_up = floor is None and any(BELOW_FLOOR in note for note in fast.report.notes)
-        if (guard_gave_up and not is_in_parts) or (not margins and min_sqnr_db is None):
+        if CAUSED_BY_QCONFIG in fast.report.notes and not goal.extra_db:
             return fast
-        if not margins:
-            raise OctavoError(
-                f"The quantized model reaches {reached:.1f} dB, but min_sqnr_db is "
-                f"{wanted:g}. Lower it, or leave more layers to Octavo in the qconfig."
-            )
+        if may_give_up and first is None:
+            first = refined
+        is_all_float = all(x.precision == "float" for x in fast.report.layers)
+        if margin_db is None or is_all_float:
+            break
         # In a very sensitive model the guard's graph and the engine round differently enough to
         # differ by some dB, so the same request would give the same model.
-        gap = 10 * math.log10(max(1, parts)) if is_in_parts else min(wanted - reached, _MOST_GAP_DB)
-        floor = wanted + gap + margins.pop(0)
+        gap_db = max(10 * math.log10(max(1, parts)), min(lack_db, _MOST_GAP_DB))
+        goal = goal._replace(extra_db=gap_db + margin_db)
         del refined, fast
+    assert measured is not None
+    if first is None or is_all_float:
+        raise _out_of_reach(measured, goal, is_all_float)
+    for graph in graphs_of(first):
+        graph.meta["notes"] = (*graph.meta["notes"], CAUSED_BY_QCONFIG)
+    return convert(first)
+
+
+def _out_of_reach(measured: Measurement, goal: Goal, is_all_float: bool) -> OctavoError:
+    asked = "the floor" if goal.min_sqnr_db is None else "min_sqnr_db"
+    figures = (
+        f"The quantized model reaches {measured.sqnr_db:.1f} dB, and {measured.worst_db:.1f} in "
+        f"its worst sample or part, but {asked} is {goal.floor_db:g}, and "
+        f"{goal.floor_db - WORST_BELOW_DB:g} for the worst."
+    )
+    if not is_all_float:
+        return OctavoError(f"{figures} Lower it, or leave more layers to Octavo in the qconfig.")
+    return OctavoError(
+        f"{figures} All its layers are in float32, so the model itself magnifies the last bits of "
+        "its floats. If it is in half precision, give model.float(). Otherwise lower min_sqnr_db."
+    )
 
 
 @contextmanager
 def _progress() -> Iterator[Progress]:
-    console = Console(file=sys.stderr)  # Not looked up later: capture silences stderr for a while.
+    console = Console(file=sys.stderr)
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     shown = console.is_terminal and sys.stderr.isatty()
-    with Progress(*columns, console=console, transient=True, disable=not shown) as progress:
+    settings = {"transient": True, "redirect_stdout": False, "redirect_stderr": False}
+    with Progress(*columns, console=console, disable=not shown, **settings) as progress:  # type: ignore[arg-type]
         yield progress

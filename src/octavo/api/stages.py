@@ -6,24 +6,22 @@ wherever one graph covers the model, and otherwise an `Assembly` of several.
 
 import copy
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from octavo.accuracy.refine import refine_graph
+from octavo.accuracy.policy import Goal
 from octavo.accuracy.running import prefers_channels_last, with_channels_last
-from octavo.accuracy.samples import set_aside
 from octavo.api.assembly import Assembly, why_not
-from octavo.api.batches import MEMORY_LIMIT, Calibration, read_batch
+from octavo.api.batches import Calibration, read_batch
 from octavo.api.lowered import LoweredGraph
 from octavo.api.pretrained import quantized_model
 from octavo.api.quantized import QuantizedModel
-from octavo.api.reporting import final_report
+from octavo.api.refining import refine_staged
+from octavo.api.reporting import Measurement, final_report, measure
 from octavo.api.splitting import cover
 from octavo.api.trainable import TrainableModel, split_off_labels
 from octavo.config.backend import BackendConfig
@@ -101,26 +99,29 @@ def prepare_qat(
     return TrainableModel(observed, frozen, is_measured=len(calls) > 1)
 
 
-def refine(prepared: Staged, data: Any, min_sqnr_db: float | None = None) -> Staged:
+def refine(
+    prepared: Staged, data: Any, min_sqnr_db: float | None = None, *, model: Any = None
+) -> Staged:
     """Adjust weights and precisions until the output on `data` is close enough to float.
 
-    The last quarter of `data` is set aside from fitting, to measure on.
+    Every fourth sample is held out from fitting, to measure on. Given the float `model`, its own
+    outputs are the measure. Otherwise those of the captured graph are.
     """
-    require(prepared, "observed")
     check_floor(min_sqnr_db)
+    return refine_for(
+        Goal(min_sqnr_db), prepared, data, None if model is None else as_module(model)
+    )
+
+
+def refine_for(goal: Goal, prepared: Staged, data: Any, model: nn.Module | None) -> Staged:
+    require(prepared, "observed")
     if not isinstance(data, Calibration):  # `quantize` has read and copied its batches already.
         data = Calibration(Forward(prepared.meta["forward"]), data)
-    calls = data.kept
     with plain_inference():
         if (samples := prepared.meta.get("samples")) and not samples.kept:
             prepared = copy.deepcopy(prepared)
-            calibrate(prepared, calls)
-        batches = _flat_batches(prepared, calls)
-        refined = _each_graph(prepared, lambda x: _refine_graph(x, batches[x], min_sqnr_db))
-    _close_samples(refined, prepared)
-    if samples := refined.meta.get("samples"):
-        samples.keep_last(max(1, set_aside(len(calls))))
-    return refined
+            calibrate(prepared, data.kept)
+        return refine_staged(prepared, data.kept, goal, model)
 
 
 def convert_to_reference(prepared: Staged | TrainableModel) -> Staged:
@@ -136,8 +137,15 @@ def convert_to_reference(prepared: Staged | TrainableModel) -> Staged:
 def convert(prepared: Staged | TrainableModel) -> QuantizedModel:
     """Lower a calibrated, trained or reference graph to kernels. No weight or choice changes.
 
-    The report's SQNR is measured on the last batches that `prepared` was called with.
+    The report's figures are measured on the samples that `refine` checked, or without it on the
+    last batches that `prepared` was called with.
     """
+    return convert_and_measure(prepared)[0]
+
+
+def convert_and_measure(
+    prepared: Staged | TrainableModel,
+) -> tuple[QuantizedModel, Measurement | None]:
     prepared = _after_training(prepared)
     require(prepared, "observed", "reference")
     is_observed = any(stage_of(graph) == "observed" for graph in graphs_of(prepared))
@@ -147,8 +155,8 @@ def convert(prepared: Staged | TrainableModel) -> QuantizedModel:
         body = _each_graph(reference, LoweredGraph)
     if isinstance(body, Assembly):
         body.meta.pop("samples", None)
-    report = final_report(body, samples.kept if samples else ())
-    return quantized_model(body, report, reference.meta)
+    measured = measure(body, samples.kept if samples else ())
+    return quantized_model(body, final_report(body, measured), reference.meta), measured
 
 
 def check_floor(min_sqnr_db: Any) -> None:
@@ -160,7 +168,7 @@ def calibrate(prepared: Staged, calls: Iterable[Call]) -> None:
     relaid = isinstance(prepared, CapturedGraph) and prefers_channels_last(prepared)
     for call in calls:
         args, kwargs = call.args, call.kwargs
-        with torch.inference_mode(False), torch.no_grad():
+        with plain_inference():
             if relaid:
                 args, kwargs = tree_map_only(Tensor, with_channels_last, (args, kwargs))
             prepared(*args, **kwargs)
@@ -192,31 +200,6 @@ def graphs_of(staged: Staged) -> list[CapturedGraph]:
 
 def _each_graph(staged: Staged, change: Callable[[CapturedGraph], Any]) -> Any:
     return staged.map(change) if isinstance(staged, Assembly) else change(staged)
-
-
-def _refine_graph(
-    observed: CapturedGraph, batches: Sequence[list[Tensor]], min_sqnr_db: float | None
-) -> Any:
-    return refine_graph(observed, batches, min_sqnr_db) if batches else copy.deepcopy(observed)
-
-
-def _flat_batches(prepared: Staged, calls: list[Call]) -> dict[nn.Module, list[list[Tensor]]]:
-    """The inputs that each graph gets when the model runs `calls`."""
-    if isinstance(prepared, CapturedGraph):
-        return {prepared: [prepared.flatten(call.args, call.kwargs) for call in calls]}
-    batches: dict[nn.Module, list[list[Tensor]]] = defaultdict(list)
-    graphs = graphs_of(prepared)
-    room = {x: MEMORY_LIMIT // (1 if prepared.is_whole else len(graphs)) for x in graphs}
-
-    def keep(variant: Any, call: Call) -> Any:
-        if room[variant] > 0:
-            own = call.copy()
-            batches[variant].append(variant.flatten(own.args, own.kwargs))
-            room[variant] -= own.nbytes()
-        return variant(*call.args, **call.kwargs)
-
-    calibrate(prepared.watched(keep), calls)
-    return batches
 
 
 def _close_samples(later: Staged, earlier: Staged) -> None:

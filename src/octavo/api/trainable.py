@@ -13,6 +13,7 @@ from octavo.graph.capture.inputs import graph_input
 from octavo.graph.capture.module import model_result
 from octavo.graph.capture.subject import plain_inference
 from octavo.graph.capture.traits import Traits, adopt_attributes
+from octavo.graph.watches import drop_watches
 from octavo.program.input_sizes import read_sizes
 
 # How an architecture's name ends, and the loss that transformers computes from its logits.
@@ -32,6 +33,7 @@ class TrainableModel(nn.Module):
     def __init__(self, observed: CapturedGraph, frozen: Container[str], is_measured: bool) -> None:
         super().__init__()
         observed.meta.pop("samples", None)  # Its float outputs are about to change.
+        drop_watches(observed)  # Training learns what to clip.
         vars(self)["_observed"] = observed
         with plain_inference():
             self.graph = trainable_twin(observed, frozen)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from octavo.engines.budget import Budget
+from octavo.engines.recomputing import any_full, mend
 from octavo.errors import OctavoError
 from octavo.program.dims import Sizes, evaluate
 from octavo.program.input_limits import check_limits, has_limits
 from octavo.program.input_sizes import check_conditions, read_sizes
-from octavo.program.interface import Input
 from octavo.program.program import Program
 from octavo.program.verify import verify
 
@@ -23,6 +23,8 @@ _OTHER_FLOATS = ("float16", "bfloat16", "float64")
 
 class Engine(ABC):
     """Runs a Program. Call it as the float model was called, with NumPy arrays or torch tensors."""
+
+    _recomputing: "Engine | None" = None
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -68,22 +70,37 @@ class Engine(ABC):
                 if type(array) is not np.ndarray or not array.flags.c_contiguous:
                     arrays[index] = np.asarray(array, order="C")
             for index, spec in self._limited:
-                if not self._is_within_limits(spec, arrays[index]):
-                    check_limits(spec, arrays[index])
-            return self._execute(arrays)
+                check_limits(spec, arrays[index])
+            results = self._execute(arrays)
+            if self.program.tallies is None:
+                return results
+            if not any_full(results[-1]):
+                return results[:-1]
+            sizes = self.sizes([array.shape for array in arrays])
+            return mend(self.program, arrays, results, sizes, self.run, self._recompute)
         except MemoryError as error:
             shapes = ", ".join(str(array.shape) for array in arrays)
             raise OctavoError(
                 f"Inputs of shape {shapes} need more memory than is free. Use smaller batches."
             ) from error
 
-    def _is_within_limits(self, spec: Input, values: np.ndarray) -> bool:
-        """A quick test that an engine may offer. False leaves it to `check_limits`."""
-        return False
+    def stays_in_range(self, inputs: list[np.ndarray]) -> bool:
+        """Whether no sample of these contiguous inputs would be recomputed."""
+        return self.program.tallies is None or not any_full(self._execute(inputs)[-1])
+
+    def _recompute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Most engines never need these kernels, so they are made at the first such sample."""
+        if self._recomputing is None:
+            self._recomputing = self._alike(self.program.recomputing())
+        return self._recomputing.run(inputs)
+
+    @abstractmethod
+    def _alike(self, program: Program) -> "Engine":
+        """An engine for `program` with the same settings."""
 
     @abstractmethod
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        """Run on contiguous inputs of the right dtypes, whose shapes `sizes` has yet to check."""
+        """The Program's `results`, from contiguous inputs whose shapes `sizes` has yet to check."""
 
     def sizes(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         """The value of each symbol, after checking that the model takes these shapes."""

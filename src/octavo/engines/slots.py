@@ -11,7 +11,7 @@ from octavo.program.views import ITEM_SIZES
 
 def assign_slots(program: Program) -> list[dict[str, Dim]]:
     """Each slot's temporaries with their sizes in bytes. Outputs get memory of their own."""
-    outputs = {output.buffer for output in program.outputs}
+    outputs = {output.buffer for output in program.results}
     sizes = {
         name: buffer.size * ITEM_SIZES[buffer.dtype]
         for name, buffer in program.temporaries.items()

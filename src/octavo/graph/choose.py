@@ -11,11 +11,9 @@ from octavo.config.qconfig import DEFAULT, QConfig, QConfigMapping
 from octavo.graph.choice import Choice
 from octavo.graph.fold_batch_norm import fold_batch_norm
 from octavo.graph.nodes import (
-    argument,
     aten,
     constant,
     is_float,
-    is_transposed,
     is_weighted,
     op_label,
     op_names,
@@ -23,6 +21,7 @@ from octavo.graph.nodes import (
 )
 from octavo.graph.patterns import Match, Matcher, folds_norm
 from octavo.graph.requests import Entry, look_up
+from octavo.graph.work import multiply_adds
 
 _MASKED = -1e4
 
@@ -57,7 +56,7 @@ def choose(module: GraphModule, mapping: QConfigMapping, backend: BackendConfig)
             op="+".join(map(op_label, nodes)),
             length=len(nodes) - folds_norm(nodes),
             fixed=entry.request is not DEFAULT,
-            multiply_adds=_multiply_adds(head),
+            multiply_adds=multiply_adds(head),
         )
         if folds_norm(nodes):
             fold_batch_norm(module, *nodes[:2])
@@ -120,11 +119,3 @@ def _weight_flaw(module: GraphModule, node: Node) -> str | None:
     if not math.isfinite(weight.amax().item() - weight.amin().item()):
         return "its weight holds inf or NaN, which no integer can stand for."
     return None
-
-
-def _multiply_adds(node: Node) -> int:
-    if not is_weighted(node) or node.target is aten.embedding.default:
-        return 0
-    # Each of these values meets one slice along the weight's first axis.
-    values = argument(node, 0) if is_transposed(node) else node
-    return math.prod(values.meta["shape"]) * math.prod(argument(node, 1).meta["shape"][1:])

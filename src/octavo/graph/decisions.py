@@ -1,5 +1,6 @@
 """Reading the report off an observed or a reference graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -9,11 +10,14 @@ from octavo.graph.choice import Choice
 from octavo.graph.flow import integer_flow
 from octavo.graph.nodes import is_layout, is_weighted
 from octavo.graph.stage import require_stage, stage_of
+from octavo.graph.work import mean_multiply_adds
+from octavo.program.dims import Sizes
 from octavo.report.decisions import LayerReport, Report
 
 
 def build_report(graph: GraphModule) -> Report:
-    """One row for each call of a layer. The other ops of one module's call share a row.
+    """One row for each call of a layer. The other ops of one module's call share a row,
+    and so do its products of two activations.
 
     Ops that only move values are left out, unless the back end lists a kernel for them.
     """
@@ -28,14 +32,18 @@ def build_report(graph: GraphModule) -> Report:
             rows[node] = [(node, choice)]
         elif not is_layout(node) or any(offer.output for offer in choice.offers):
             call = node.meta["path"], node.meta["call_index"]
-            rows.setdefault((call, choice.dtypes, choice.reason), []).append((node, choice))
-    notes = tuple(graph.meta.get("notes", ()))
-    return Report(tuple(map(_layer_report, rows.values())), notes=notes)
+            is_product = choice.multiply_adds > 0
+            rows.setdefault((call, choice.dtypes, choice.reason, is_product), []).append(
+                (node, choice)
+            )
+    notes, sizes = tuple(graph.meta.get("notes", ())), graph.meta.get("sizes", ())
+    return Report(tuple(_layer_report(row, sizes) for row in rows.values()), notes=notes)
 
 
-def _layer_report(row: list[tuple[Node, Choice]]) -> LayerReport:
+def _layer_report(row: list[tuple[Node, Choice]], sizes: Sequence[Sizes]) -> LayerReport:
     node, choice = row[0]
     name = node.meta["path"]
     op = ", ".join(dict.fromkeys(each.op for _, each in row))
     precision = precision_of(choice.dtypes, is_weighted(node))
-    return LayerReport(name, op, precision, choice.reason, choice.sqnr_db, choice.multiply_adds)
+    work = sum(mean_multiply_adds(each, sizes) for each, _ in row)
+    return LayerReport(name, op, precision, choice.reason, choice.sqnr_db, work)

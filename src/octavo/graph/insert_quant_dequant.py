@@ -161,6 +161,7 @@ class _Conversion:
                 scales.meta[key] = (*scales.meta[key][:-1], 1)
             return call("dequantized", ops.dequantize_per_row, rows, scales)
         integers = call("quantized", ops.quantize_per_tensor, x, *arguments, dtype=dtype)
+        integers.meta["clipping"] = site.meta.get("clipping")
         return call("dequantized", ops.dequantize_per_tensor, integers, *arguments[:2])
 
     def _store_weight(self, layer: Layer, weight: QuantizedWeight) -> None:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from octavo.config.operators import find_op_name
 from octavo.observers.base import Observer
+from octavo.program.dims import Shape, symbol_name
 
 aten = torch.ops.aten
 
@@ -68,6 +69,12 @@ def weight_index(node: Node) -> int:
 
 def is_float(node: Node) -> bool:
     return node.meta.get("dtype") is torch.float32
+
+
+def axis_of(dims: Shape, symbol: str | None) -> int | None:
+    """The axis whose size is that symbol, if there is just one."""
+    axes = [axis for axis, dim in enumerate(dims) if symbol and symbol_name(dim) == symbol]
+    return axes[0] if len(axes) == 1 else None
 
 
 def is_view(node: Node) -> bool:

@@ -1,18 +1,32 @@
 """Moves loops into the steps that make what they read."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 from octavo.lowering.values import Lazy
-from octavo.program.dims import product
+from octavo.program.dims import maximum, product
 from octavo.program.expr import ROW_OPS, nodes, rewrite
-from octavo.program.steps import Loop, Pool, Product, Step, Store, expressions, reads, writes
+from octavo.program.program import Buffer
+from octavo.program.steps import (
+    Loop,
+    Pool,
+    Product,
+    Step,
+    Store,
+    expressions,
+    has_tally,
+    reads,
+    writes,
+)
 from octavo.program.views import View
 
 _LONGEST_EPILOGUE = 600
 
 
-def fuse_epilogues(steps: list[Step], outputs: set[str | None]) -> list[Step]:
+def fuse_epilogues(
+    steps: list[Step], outputs: set[str | None], buffers: Mapping[str, Buffer]
+) -> list[Step]:
     """A pointwise loop joins the product or pool whose output only it reads.
 
     The fused step takes the loop's place, where the loop's other operands are ready.
@@ -28,7 +42,7 @@ def fuse_epilogues(steps: list[Step], outputs: set[str | None]) -> list[Step]:
                 producers[view.buffer] for view in reads(step) if view.buffer in producers
             ]
             for place, producer in sorted(candidates, key=lambda item: -item[0]):
-                if fused := _fuse(producer, step):
+                if fused := _fuse(producer, step, buffers):
                     step = fused
                     del result[place]
                     break
@@ -52,6 +66,8 @@ def fuse_row_loops(steps: list[Step]) -> list[Step]:
 def _joined(first: Step, second: Step) -> Loop | None:
     if not (isinstance(first, Loop) and isinstance(second, Loop) and len(first.stores) == 1):
         return None
+    if has_tally(first):
+        return None
     (made,), found = first.stores, expressions(second)
     read = {view for view in reads(second) if view.buffer == made.view.buffer}
     if read != {made.view} or not first.shape == second.shape == made.view.shape:
@@ -65,7 +81,9 @@ def _joined(first: Step, second: Step) -> Loop | None:
     return replace(first, stores=(made, *map(Store, writes(second), values)))
 
 
-def _fuse(producer: Product | Pool, loop: Loop) -> Product | Pool | None:
+def _fuse(
+    producer: Product | Pool, loop: Loop, buffers: Mapping[str, Buffer]
+) -> Product | Pool | None:
     made, (store,) = producer.store.view, loop.stores
     value = Lazy(loop.shape, store.value)
     read, *others = {view for view in value.views if view.buffer == made.buffer}
@@ -84,4 +102,12 @@ def _fuse(producer: Product | Pool, loop: Loop) -> Product | Pool | None:
     (epilogue,) = rewrite([moved.expr], lambda n: producer.store.value if n.view == made else n)
     if len(nodes([epilogue])) > _LONGEST_EPILOGUE:
         return None
-    return replace(producer, store=Store(target, epilogue))
+    if (tally := producer.store.tally) is None:
+        return replace(producer, store=Store(target, epilogue, store.tally))
+    # A tally survives only a copy, as into a concatenation, in which samples lie outermost.
+    (count,), size = tally.slots.shape, buffers[str(target.buffer)].size
+    periods = [s for n, s in zip(loop.shape, store.view.strides, strict=True) if n == count]
+    if store.value.op != "load" or len(periods) != 1 or count * periods[0] != size:
+        return None
+    tally = replace(tally, period=maximum(periods[0], 1))
+    return replace(producer, store=Store(target, epilogue, tally))

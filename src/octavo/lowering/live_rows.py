@@ -24,6 +24,7 @@ from octavo.program.steps import (
     Step,
     Store,
     expressions,
+    has_tally,
     padding_mask,
     reads,
     writes,
@@ -145,7 +146,7 @@ def _union(demands: list[Demand]) -> Demand:
 def _own_strides(step: Step, tokens: _Tokens) -> Shape | None:
     """The token strides of the step's outputs, if it treats each token by itself."""
     linear = isinstance(step, Product) and not step.window.kernel and step.groups == 1
-    if not (linear or isinstance(step, Loop | Attention)):
+    if has_tally(step) or not (linear or isinstance(step, Loop | Attention)):
         return None
     strides, *others = {tokens.all_of(view) for view in writes(step)}
     return None if others or strides is None or strides[-1] != 0 else strides

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from octavo.program.dims import Dim, product
 from octavo.program.expr import Expr, rewrite
-from octavo.program.steps import Loop, Pool, Step, Store, expressions, writes
+from octavo.program.steps import Loop, Pool, Step, expressions, with_values
 
 # Sixteen lanes share a row, while a window has one total.
 _LONGEST_ROW, _LONGEST_WINDOW = 4096, 256
@@ -18,7 +18,7 @@ def with_long_sums(step: Step) -> Step:
     if isinstance(step, Loop) and is_long and any(map(_is_float_sum, expressions(step))):
         roots = [store.value for store in step.stores]
         values = rewrite(roots, lambda x: replace(x, op="long_sum") if _is_float_sum(x) else x)
-        return replace(step, stores=tuple(map(Store, writes(step), values)))
+        return with_values(step, values)
     return step
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -9,14 +10,16 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from octavo.graph.rotation import rotation_from
+from octavo.graph.watches import with_float_activations
 from octavo.lowering import rules as rules  # Importing them fills RULES.
 from octavo.lowering.context import RULES, Context
 from octavo.lowering.fusion import fuse_epilogues, fuse_row_loops
 from octavo.lowering.live_rows import mark_live_rows
 from octavo.lowering.rules.quantized import rotate
 from octavo.lowering.values import Dequantized, DequantizedRows, Lazy
-from octavo.program.dims import product
-from octavo.program.program import Program
+from octavo.lowering.watching import watch_level
+from octavo.program.dims import can_cut, product
+from octavo.program.program import Program, Recomputation
 from octavo.program.views import View
 
 _LONGEST_EXPRESSION = 400
@@ -24,8 +27,26 @@ _LONGEST_EXPRESSION = 400
 
 def lower(reference: GraphModule) -> Program:
     """Raises `Unsupported` for the first node that has no native step."""
-    interface = reference.meta["interface"]
+    interface, recomputing = reference.meta["interface"], reference.meta.get("recomputation")
     context = Context(interface.inputs)
+    context.samples = reference.meta.get("sample_size")
+    program = _lower(reference, context)
+    if recomputing is None or program.tallies is None:
+        return program
+    second = Context(interface.inputs)
+    second.share_constants(context)
+    again = _lower(with_float_activations(reference), second)
+    shapes = [each.shape for each in (*interface.inputs, *program.outputs)]
+    samples = context.samples if context.samples and can_cut(shapes, context.samples) else ""
+    parts = again.temporaries, again.steps, again.outputs, again.conditions
+    return replace(
+        program,
+        constants={**program.constants, **again.constants},
+        recomputation=Recomputation(recomputing, *parts, samples),
+    )
+
+
+def _lower(reference: GraphModule, context: Context) -> Program:
     inputs = iter(context.inputs)
     values: dict[Node, Any] = {}
     outputs: list[View] = []
@@ -45,8 +66,11 @@ def lower(reference: GraphModule) -> Program:
             values[node] = _share(context, rotate(context, args[0])) if node is last else args[0]
         else:
             values[node] = _share(context, _apply_rule(context, args, kwargs))
-    context.steps = fuse_row_loops(fuse_epilogues(context.steps, {view.buffer for view in outputs}))
-    return mark_live_rows(context.finish(outputs, interface))
+        if level := node.meta.get("level"):
+            values[node] = watch_level(context, context.lazy(values[node]), level)
+    kept = {view.buffer for view in outputs}
+    context.steps = fuse_row_loops(fuse_epilogues(context.steps, kept, context.temporaries))
+    return mark_live_rows(context.finish(outputs, reference.meta["interface"]))
 
 
 def _array(context: Context, tensor: torch.Tensor) -> np.ndarray:

@@ -181,6 +181,8 @@ class _Cutter:
             if key not in ports:
                 with graph.inserting_after(next(reversed(ports.values()), None) or graph._root):
                     ports[key] = graph.placeholder(f"input_{len(ports)}")
+                if key.axis is None:
+                    ports[key].meta["level"] = key.node.meta.get("level")
             return ports[key]
 
         def is_outside(node: Node) -> bool:
@@ -208,6 +210,7 @@ class _Cutter:
         signature = Signature.positional([node.name for node in ports.values()], len(outputs))
         module = CapturedGraph(self._constants(graph), graph, "Segment")
         module.meta["interface"] = Interface(specs, (), signature)
+        module.meta["sample_size"] = self.reference.meta.get("sample_size")
         return _Segment(list(ports), outputs, lower(module))
 
     def _is_read_outside(self, node: Node, inside: set[Node]) -> bool:

@@ -4,6 +4,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ _USUAL_PIXELS, _USUAL_LENGTH = 224, 128
 _OTHER_SIZES = (128, 64, 32, 16, 8, 4, 2, 1, 256, 512, 1024, 4096, 16384)
 _BATCHES = (1, 2, 4, 8)
 _MOST_ELEMENTS = 2**31
+_GAINS = (1.0, 0.7, 0.5, 0.35, 0.25, 0.12)
 
 
 def read_inputs(path: Path, specs: Sequence[Input]) -> list[np.ndarray]:
@@ -62,7 +64,7 @@ def _converted(array: np.ndarray, spec: Input) -> np.ndarray:
 def invent_inputs(
     engine: Engine, shapes: Sequence[tuple[str, tuple[int, ...]]]
 ) -> list[np.ndarray]:
-    """Floats are normal, within their limits, and all else is 1.
+    """Floats are normal, about as large as in calibration, and all else is 1.
 
     The name "" stands for the first input. Sizes that `shapes` leaves open are the usual ones, or
     else the first that the model takes.
@@ -86,7 +88,7 @@ def invent_inputs(
         except OctavoError as error:
             refusals.append(error)
         else:
-            return [_invent(spec, shape) for spec, shape in zip(specs, candidate, strict=True)]
+            return _in_range(engine, candidate)
     raise OctavoError(f"{refusals[0]} Give a shape that the model takes with --shape.")
 
 
@@ -108,16 +110,23 @@ def _usual(spec: Input) -> int:
     return {4: _USUAL_PIXELS, 5: 32}.get(len(spec.shape), _USUAL_LENGTH)
 
 
-def _invent(spec: Input, shape: tuple[int, ...]) -> np.ndarray:
+def _in_range(engine: Engine, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+    """Noise has sharper edges than a photo. What left a range would time the recomputation."""
+    specs = engine.program.interface.inputs
+    tried = ([*map(partial(_invent, gain), specs, shapes)] for gain in _GAINS)
+    return next(filter(engine.stays_in_range, tried), [*map(partial(_invent, 1), specs, shapes)])
+
+
+def _invent(gain: float, spec: Input, shape: tuple[int, ...]) -> np.ndarray:
     if np.prod(shape, dtype=float) > _MOST_ELEMENTS:
         raise OctavoError(f"{spec.name} of shape {shape} is too large to time. Use a smaller one.")
-    if spec.dtype in FLOATS:
-        values = np.random.default_rng(0).standard_normal(shape, np.float32)
-        low, high = spec.lowest, spec.highest
-        if math.isfinite(high - low):  # The model refuses what lies outside, or is far smaller.
-            values = (low + high) / 2 + (high - low) / 10 * np.clip(values, -4.5, 4.5)
-        return np.asarray(values, spec.dtype)
-    return np.ones(shape, spec.dtype)
+    if spec.dtype not in FLOATS:
+        return np.ones(shape, spec.dtype)
+    values = gain * np.random.default_rng(0).standard_normal(shape, np.float32)
+    low, high = spec.lowest, spec.highest
+    if math.isfinite(high - low):  # The model refuses what lies outside, or is far smaller.
+        return np.asarray((low + high) / 2 + (high - low) / 10 * values.clip(-4.5, 4.5), spec.dtype)
+    return np.asarray(spec.mean + spec.deviation * values.astype(spec.dtype), spec.dtype)
 
 
 def describe_inputs(specs: Sequence[Input], arrays: Sequence[np.ndarray]) -> str:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from octavo.program.dims import Condition, Shape, product
+from octavo.program.dims import Condition, Dim, Shape, product
 from octavo.program.interface import Input, Interface
 from octavo.program.program import Buffer, Output, Program, input_buffer
 from octavo.program.signature import Signature
-from octavo.program.steps import Product, Recurrence, Step, reads, writes
+from octavo.program.steps import Product, Recurrence, Step, has_tally, reads, stores, writes
 from octavo.program.views import View, dense
+
+_TALLIES = "tallies"
 
 
 class ProgramBuilder:
@@ -22,6 +24,8 @@ class ProgramBuilder:
         self.temporaries: dict[str, Buffer] = {}
         self.steps: list[Step] = []
         self.conditions: list[Condition] = []
+        self.samples: str | None = None  # The size that counts them.
+        self._slots: Dim = 0
         self._lookalikes: dict[tuple[object, ...], list[str]] = {}
 
     def constant(self, array: np.ndarray | np.generic) -> View:
@@ -35,20 +39,31 @@ class ProgramBuilder:
             self.constants[name] = np.array(array, order="C")
         return dense(name, array.dtype.name, array.shape)
 
+    def share_constants(self, other: "ProgramBuilder") -> None:
+        self.constants, self._lookalikes = other.constants, other._lookalikes
+
     def temporary(self, dtype: str, shape: Shape, order: Sequence[int] = ()) -> View:
         name = f"temporary.{len(self.temporaries)}"
         self.temporaries[name] = Buffer(dtype, product(shape))
         return dense(name, dtype, shape, order)
 
+    def slots(self, count: Dim) -> View:
+        """Room for a tally, in the one buffer that they all share."""
+        start, self._slots = self._slots, self._slots + count
+        self.temporaries[_TALLIES] = Buffer("int32", self._slots)
+        return View(_TALLIES, "int32", (count,), (1,), start)
+
     def finish(self, outputs: Sequence[View], interface: Interface | None = None) -> Program:
         """Each output is a whole row-major temporary. Whatever none of them needs is dropped."""
-        used: set[str | None] = {view.buffer for view in outputs}
+        used: set[str | None] = {_TALLIES, *(view.buffer for view in outputs)}
         kept: list[Step] = []
         for step in reversed(self.steps):
-            if any(view.buffer in used for view in writes(step)):
+            if has_tally(step) or any(view.buffer in used for view in writes(step)):
                 kept.append(step)
                 used.update(view.buffer for view in reads(step) + writes(step))
                 used.add(step.weight if isinstance(step, Product | Recurrence) else None)
+        tallied = (x.tally.slots.shape[0] for step in kept for x in stores(step) if x.tally)
+        assert sum(tallied) == self._slots, "a pass has dropped a tally"
         signature = Signature.positional([x.name for x in self.specs], len(outputs))
         return Program(
             interface or Interface(self.specs, (), signature),
@@ -57,4 +72,5 @@ class ProgramBuilder:
             tuple(reversed(kept)),
             tuple(Output(str(view.buffer), view.dtype, view.shape) for view in outputs),
             tuple(self.conditions),
+            tallies=Output(_TALLIES, "int32", (self._slots,)) if self._slots != 0 else None,
         )

@@ -131,6 +131,12 @@ def symbols(dim: Dim) -> set[str]:
     return found
 
 
+def can_cut(shapes: Iterable[Shape], name: str) -> bool:
+    """Whether that symbol is in no shape but as the size of one axis."""
+    holders = ([size for size in shape if name in symbols(size)] for shape in shapes)
+    return all(sizes in ([], [symbol(name)]) for sizes in holders)
+
+
 def evaluate(dim: Dim, sizes: Sizes) -> int:
     if isinstance(dim, int):
         return dim

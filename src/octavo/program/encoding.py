@@ -18,7 +18,7 @@ from octavo.program import dims
 from octavo.program.dims import Condition, Formula
 from octavo.program.expr import Expr, nodes
 from octavo.program.interface import Interface
-from octavo.program.program import Buffer, Output, Program
+from octavo.program.program import Buffer, Output, Program, Recomputation
 from octavo.program.signature import Signature
 from octavo.program.steps import Step
 from octavo.program.views import View
@@ -32,11 +32,13 @@ _PARTS = {
     "outputs": tuple[Output, ...],
     "conditions": tuple[Condition, ...],
 }
+_OPTIONAL_PARTS = {"tallies": Output, "recomputation": Recomputation}
 
 
 def encode(program: Program) -> dict[str, Any]:
     encoder = _Encoder()
-    parts = {name: encoder.encode(getattr(program, name)) for name in _PARTS}
+    names = [*_PARTS, *(name for name in _OPTIONAL_PARTS if getattr(program, name))]
+    parts = {name: encoder.encode(getattr(program, name)) for name in names}
     return {**parts, **encoder.tables, "metadata": program.metadata}
 
 
@@ -47,7 +49,8 @@ def decode(data: Any, constants: Mapping[str, np.ndarray]) -> Program:
         tables[kind] = []
         for row in data[_TABLES[kind]]:
             tables[kind].append(_record(kind, row, tables))
-    parts = {name: _reader(kind)(data[name], tables) for name, kind in _PARTS.items()}
+    kinds = _PARTS | {name: kind for name, kind in _OPTIONAL_PARTS.items() if name in data}
+    parts = {name: _reader(kind)(data[name], tables) for name, kind in kinds.items()}
     return Program(constants=constants, metadata=_exactly(dict, data["metadata"]), **parts)
 
 
@@ -125,11 +128,11 @@ def _reader(kind: Any) -> _Reader:
         return functools.partial(_record, typing.cast(type, kind))
     if origin is Literal:
         return lambda data, _: args[args.index(data)]
-    if origin in (types.UnionType, typing.Union):  # A table's row or a name, else an int or None.
+    if origin in (types.UnionType, typing.Union):  # A row, a name or a record, else an int or None.
         (plain,) = set(args) & {int, types.NoneType}
         read = _reader(*set(args) - {plain})
         return lambda data, tables: (
-            read(data, tables) if isinstance(data, str) else _exactly(plain, data)
+            read(data, tables) if isinstance(data, str | dict) else _exactly(plain, data)
         )
     if origin is tuple:
         read = _reader(args[0])

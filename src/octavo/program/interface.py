@@ -12,6 +12,7 @@ class Input:
     """One input tensor. A free axis is a bare symbol where it first appears.
 
     It is refused if a value lies outside `lowest..highest`, or if none is as large as `faintest`.
+    `mean` and `deviation` are those of calibration, for making up an input to time the model on.
     """
 
     name: str
@@ -20,6 +21,8 @@ class Input:
     lowest: float = -math.inf
     highest: float = math.inf
     faintest: float = 0.0
+    mean: float = 0.0
+    deviation: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """A whole model as engines see it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from octavo.program.dims import Condition, Dim, Shape, product
-from octavo.program.interface import Interface
+from octavo.program.interface import Input, Interface
 from octavo.program.steps import Step, expressions
 
 
@@ -27,11 +27,28 @@ class Output:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Recomputation:
+    """Other steps for the same outputs, from the same constants, with no activation rounded.
+
+    `inputs` differ from the Program's only in their limits. `samples` names the size along which
+    inputs and outputs may be cut into samples. If it is empty, the whole call is one.
+    """
+
+    inputs: tuple[Input, ...]
+    temporaries: dict[str, Buffer]
+    steps: tuple[Step, ...]
+    outputs: tuple[Output, ...]
+    conditions: tuple[Condition, ...] = ()
+    samples: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """Steps that run in order over named buffers: inputs, constants and temporaries.
 
     `conditions` are what the model's layers need of the input sizes. Memory safety does not rest
-    on them: the verifier derives its own.
+    on them: the verifier derives its own. `tallies` is the buffer of all the stores' tallies,
+    which starts as zeros. A sample that fills one is given to the `recomputation`.
     """
 
     interface: Interface
@@ -41,10 +58,26 @@ class Program:
     outputs: tuple[Output, ...]
     conditions: tuple[Condition, ...] = ()
     metadata: dict[str, Any] = field(default_factory=dict)
+    tallies: Output | None = None
+    recomputation: Recomputation | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Nodes go first, arguments before their users, or a long chain would recurse too deeply.
-        return _rebuild, ([*map(expressions, self.steps)], vars(self))
+        steps = self.steps + (self.recomputation.steps if self.recomputation else ())
+        return _rebuild, ([*map(expressions, steps)], vars(self))
+
+    @property
+    def results(self) -> tuple[Output, ...]:
+        """All that an engine hands back."""
+        return (*self.outputs, self.tallies) if self.tallies else self.outputs
+
+    def recomputing(self) -> "Program":
+        """The recomputation, as a Program."""
+        own = self.recomputation
+        assert own is not None
+        interface = replace(self.interface, inputs=own.inputs)
+        parts = own.temporaries, own.steps, own.outputs, own.conditions
+        return Program(interface, self.constants, *parts)
 
     def buffers(self) -> dict[str, Buffer]:
         inputs = enumerate(self.interface.inputs)

@@ -4,12 +4,14 @@ A step's `live` marks the rows that the model's outputs depend on. It is a licen
 elsewhere an engine may compute as usual, or else store zeros (a Loop) or nothing (other steps).
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, TypeAlias
 
 from octavo.program.cached import cached_property
 from octavo.program.dims import Shape
 from octavo.program.expr import Expr, nodes
+from octavo.program.tallies import Tally
 from octavo.program.views import View
 
 
@@ -17,6 +19,7 @@ from octavo.program.views import View
 class Store:
     view: View
     value: Expr
+    tally: Tally | None = None
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -183,6 +186,22 @@ def stores(step: Step) -> tuple[Store, ...]:
     if isinstance(step, Loop | Recurrence):
         return step.stores
     return (step.store,) if isinstance(step, Product | Pool) else ()
+
+
+def with_stores(step: Step, new: Sequence[Store]) -> Step:
+    if isinstance(step, Loop | Recurrence):
+        return replace(step, stores=tuple(new))
+    return replace(step, store=new[0]) if isinstance(step, Product | Pool) else step
+
+
+def with_values(step: Step, values: Sequence[Expr]) -> Step:
+    """The step with these values in its stores, which keep their views and tallies."""
+    pairs = zip(stores(step), values, strict=True)
+    return with_stores(step, [replace(store, value=value) for store, value in pairs])
+
+
+def has_tally(step: Step) -> bool:
+    return any(store.tally for store in stores(step))
 
 
 def expressions(step: Step) -> list[Expr]:

@@ -13,8 +13,8 @@ _SMALLEST_RELEASED = 1 << 14
 
 
 class StoredConstants(Mapping[str, np.ndarray]):
-    """An engine that has packed a weight `release`s the plain one, which only a profile or a
-    pickle needs again.
+    """An engine that has packed a weight `release`s the plain one, which only a profile, a
+    pickle or the first recomputed sample needs again.
 
     `read` holds the file open, so it may be renamed, replaced or deleted meanwhile. `checksums`
     has the file's running checksum before and after each constant, to notice it being overwritten.
@@ -38,8 +38,8 @@ class StoredConstants(Mapping[str, np.ndarray]):
                     raise OSError("its checksum has changed")
             except (SafetensorError, OSError) as error:
                 raise OctavoError(
-                    f"{self._path} was overwritten after it was loaded. The engine still runs, but "
-                    "its plain weights are gone. Load the model again, and next time replace its "
+                    f"{self._path} was overwritten after it was loaded. This needs its plain "
+                    "weights, which are gone. Load the model again, and next time replace its "
                     "file by renaming, as `save` does."
                 ) from error
             self._held[name] = array

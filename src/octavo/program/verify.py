@@ -16,7 +16,7 @@ from octavo.program import dims, limits
 from octavo.program.accumulators import input_reach, sums_fit
 from octavo.program.dims import Condition, Dim, Shape, product
 from octavo.program.expr import HADAMARD_BLOCK, ROW_OPS, varying
-from octavo.program.program import Program
+from octavo.program.program import Buffer, Program
 from octavo.program.steps import (
     Attention,
     Loop,
@@ -36,6 +36,7 @@ from octavo.program.steps import (
     writes,
 )
 from octavo.program.structure import slots
+from octavo.program.tallies import FULL, MOST_ALLOWANCE, MOST_EXCESS, Tally, clamp_of
 from octavo.program.views import ITEM_SIZES, View
 from octavo.program.well_typed import holds, is_well_typed
 
@@ -71,6 +72,7 @@ def verify(program: Program) -> list[Obligation]:
         for step in program.steps:
             verifier.check_step(step)
         verifier.check_outputs()
+        verifier.check_recomputation()
         _proofs[program] = list(verifier.obligations.values())
     return _proofs[program]
 
@@ -170,6 +172,48 @@ class _Verifier:
         for output, slot in zip(outputs, slots(signature.output), strict=True):
             self.need(not slot.is_number or product(output.shape) == 1, "a number has a shape")
 
+    def check_recomputation(self) -> None:
+        """Its steps are verified when they are first needed."""
+        program, self.where = self.program, "the recomputation"
+        if sums := program.tallies:
+            self.check_shape(sums.shape)
+            buffer = program.temporaries.get(sums.buffer)
+            fits = len(sums.shape) == 1 and buffer == Buffer("int32", sums.shape[0])
+            is_apart = sums.dtype == "int32" and not self.written[sums.buffer]
+            self.need(fits and is_apart, "the tallies do not match their buffer")
+        if own := program.recomputation:
+            edges, others = (
+                [*((x.dtype, x.shape) for x in inputs), *((x.dtype, x.shape) for x in outputs)]
+                for inputs, outputs in (
+                    (program.interface.inputs, program.outputs),
+                    (own.inputs, own.outputs),
+                )
+            )
+            is_alike = edges == others and len(own.outputs) == len(program.outputs)
+            self.need(is_alike, "its inputs or outputs differ")
+            shapes = [shape for _, shape in edges]
+            can_cut = own.samples in self.symbols and dims.can_cut(shapes, own.samples)
+            self.need(not own.samples or can_cut, "its samples cannot be cut apart")
+
+    def check_tally(self, step: Step, store: Store, tally: Tally) -> None:
+        clamp, sums, slots = clamp_of(store.value), self.program.tallies, tally.slots
+        self.need(len(stores(step)) == 1 and not isinstance(step, Recurrence), "a tally is shared")
+        self.need(getattr(step, "live", None) is None, "a step with a tally skips rows")
+        self.need(sums is not None and slots.buffer == sums.buffer, "a tally has no buffer")
+        self.check_view(slots)
+        self.need(slots.dtype == "int32" and slots.strides == (1,), "a tally's slots lie apart")
+        self.known(tally.period, tally.allowance)
+        self.at_least(tally.period, 1)
+        self.at_least(limits.MOST_ELEMENTS, tally.period)
+        self.at_least(tally.allowance, 0)
+        self.at_least(MOST_ALLOWANCE, tally.allowance)
+        self.need(clamp is not None, "a tally has no clamp")
+        assert clamp is not None
+        below, above = clamp.low - tally.floor, tally.ceiling - clamp.high
+        fits = -FULL < clamp.low <= clamp.high < FULL and min(below, above) >= 0
+        fits &= all(holds(store.view.dtype, end) for end in clamp[1:]) and "int" in store.view.dtype
+        self.need(fits and max(below, above) <= MOST_EXCESS, "a tally's limits do not fit")
+
     def check_step(self, step: Step) -> None:
         self.where = step.name or "the model's own forward"
         self.need(bool(writes(step)), "nothing is written")
@@ -185,6 +229,9 @@ class _Verifier:
         self.need(targets <= self.program.temporaries.keys(), "an input or constant is written")
         self.written.update(targets)
         getattr(self, f"check_{step.kind}")(step)
+        for store in stores(step):
+            if store.tally:
+                self.check_tally(step, store, store.tally)
 
     def check_view(self, view: View) -> None:
         buffer = None if view.buffer is None else self.buffers.get(view.buffer)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class LayerReport:
     """One call of a layer, with the ops fused into it. `name` is its module path.
 
-    `multiply_adds` counts those of a Linear or a convolution on the example batch.
+    `multiply_adds` counts those of the mean calibration batch, or without `refine` the example.
     """
 
     name: str
@@ -27,14 +27,17 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class Report:
+    """`sqnr_db` pools the held-out samples. `worst_sqnr_db` is that of the worst sample or part."""
+
     layers: tuple[LayerReport, ...] = ()
     sqnr_db: float | None = None
     notes: tuple[str, ...] = ()
     top_class_agreement: float | None = None
+    worst_sqnr_db: float | None = None
 
     @property
     def int8_fraction(self) -> float:
-        """The share of Linear and convolution multiply-adds done as int8 or int7."""
+        """The share of all multiply-adds, those of attention too, done as int8 or int7."""
         narrow = (layer for layer in self.layers if layer.precision in ("int8", "int7"))
         total = sum(layer.multiply_adds for layer in self.layers)
         return sum(layer.multiply_adds for layer in narrow) / total if total else 0.0
@@ -52,6 +55,7 @@ class Report:
             "sqnr_db": _stored(self.sqnr_db),
             "notes": list(self.notes),
             "top_class_agreement": _stored(self.top_class_agreement),
+            "worst_sqnr_db": _stored(self.worst_sqnr_db),
         }
 
     @classmethod
@@ -59,7 +63,8 @@ class Report:
         try:
             layers = tuple(map(_layer_from, data["layers"]))
             notes, agreement = tuple(map(_text, data["notes"])), data.get("top_class_agreement")
-            return cls(layers, _number(data["sqnr_db"]), notes, _number(agreement))
+            worst = _number(data.get("worst_sqnr_db"))
+            return cls(layers, _number(data["sqnr_db"]), notes, _number(agreement), worst)
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise OctavoError(
                 f"The stored report is damaged ({type(error).__name__}: {error}). "

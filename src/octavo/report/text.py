@@ -84,6 +84,8 @@ def _remarks(report: "Report", rows: list[_Row]) -> list[str]:
     ]
     if report.sqnr_db is not None:
         totals.append(f"Output SQNR {report.sqnr_db:.1f} dB")
+    if report.worst_sqnr_db is not None:
+        totals[-1] += f", and {report.worst_sqnr_db:.1f} dB in the worst sample or part"
     if report.top_class_agreement is not None:
         totals.append(f"The top class agrees with float on {report.top_class_agreement:.1%}")
     return [*lines, *map(printable, report.notes), ". ".join(totals) + "."]

@@ -227,6 +227,11 @@ class Builder:
             slot = self.emit(f"alloca {value.type}", "ptr")
         return Variable(slot, value)
 
+    def local(self, size: int) -> Value:
+        """That many bytes on the stack."""
+        with self.at_entry():
+            return self.emit(f"alloca [{size} x i8], align 16", "ptr")
+
     def call(
         self, callee: "str | Value", args: Sequence[Number], dtype: str = "", lanes: int = 0
     ) -> Value:
@@ -306,9 +311,10 @@ class Builder:
         self._lines += [f"br label %{target}", f"{then_start}:"]
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, is_rare: bool = False) -> Iterator[None]:
         body, after = self._labels(2)
-        self._lines += [f"br {condition}, label %{body}, label %{after}", f"{body}:"]
+        odds = ', !prof !{!"branch_weights", i32 1, i32 100000}' * is_rare
+        self._lines += [f"br {condition}, label %{body}, label %{after}{odds}", f"{body}:"]
         yield
         self._go(after, after)
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from octavo.engines.cpu.executable import Executable, Plan
-from octavo.engines.cpu.extremes import extremes
 from octavo.engines.cpu.isa import Isa, choose_isa
 from octavo.engines.cpu.kernel import NODES_PER_STEP
 from octavo.engines.cpu.pool import choose_threads
@@ -16,8 +15,6 @@ from octavo.engines.cpu.workspace import Workspace
 from octavo.engines.engine import Engine, Shapes
 from octavo.engines.faults import failed_check
 from octavo.errors import OctavoError
-from octavo.program.input_limits import is_within
-from octavo.program.interface import Input
 from octavo.program.program import Program
 
 _MOST_PLANS = 1024
@@ -64,8 +61,8 @@ class CpuEngine(Engine):
         executable = executable or self._executable
         return executable.plan(self.sizes(shapes), self.threads, self.budget)
 
-    def _is_within_limits(self, spec: Input, values: np.ndarray) -> bool:
-        return spec.dtype == "float32" and is_within(spec, *extremes(values))
+    def _alike(self, program: Program) -> "CpuEngine":
+        return CpuEngine(program, self.threads, self.isa)
 
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         shapes = tuple([array.shape for array in inputs])

@@ -126,7 +126,7 @@ class Executable:
         self.input_places = [
             self._place(input_buffer(i)) for i in range(len(program.interface.inputs))
         ]
-        self.output_places = [self._place(output.buffer) for output in program.outputs]
+        self.output_places = [self._place(output.buffer) for output in program.results]
         self.steps = self._generate(Workshop(isa, program.constants, timed))
         self.kernels = [step.facts for step in self.steps]
         self._extents = [*map(extent, program.steps)]
@@ -149,7 +149,7 @@ class Executable:
                 self._addresses[place] = self.arrays[buffer].ctypes.data
         # An output that the steps might not fill must not show what the process had there before.
         self._allocators = [
-            Recycler().empty if x.buffer in filled else np.zeros for x in program.outputs
+            Recycler().empty if x.buffer in filled else np.zeros for x in program.results
         ]
         self._release(program.constants.keys() - self.places.keys())
         if isinstance(program.constants, StoredConstants):
@@ -225,7 +225,7 @@ class Executable:
         memory_size = arena_size + threads * scratch_size + counters
         outputs = tuple(
             (allocator, tuple(map(size, x.shape)), np.dtype(x.dtype))
-            for allocator, x in zip(self._allocators, self.program.outputs, strict=True)
+            for allocator, x in zip(self._allocators, self.program.results, strict=True)
         )
         budget.check_memory(sizes, memory_size + sum(prod(s) * t.itemsize for _, s, t in outputs))
 

@@ -132,6 +132,11 @@ class Kernel(Builder):
             self._loaded[dim] = self.argument(dim)
         return self._loaded[dim]
 
+    def late_size(self, dim: Dim) -> Value:
+        """Read from the table just here, even if it is fixed: for code that seldom runs."""
+        self.arguments.append(dim)
+        return self.load(self._table + 8 * (len(self.arguments) - 1), "int64")
+
     def sizes(self, dims: Shape) -> list[Index]:
         return [self.size(dim) for dim in dims]
 

@@ -10,7 +10,7 @@ from octavo.engines.cpu.rows import Row, Rows, emit_rows, strips
 from octavo.engines.cpu.strips import CHUNK, Matrix, Strip, view_strip
 from octavo.program.dims import Dim, ceil_divide, fixed, product, typical
 from octavo.program.expr import REDUCTIONS, ROW_OPS, const
-from octavo.program.steps import Loop, expressions, reads, writes
+from octavo.program.steps import Loop, expressions, has_tally, reads, writes
 from octavo.program.views import ITEM_SIZES
 
 _SEGMENT = 2048  # Rows without a reduction are cut into pieces of this length, to share them out.
@@ -50,7 +50,7 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
             targets = [view_strip(k, store.view, point, inner) for store in step.stores]
             if colours is not None:
                 with _interleaving(k, targets[0], elements) as (point[colours], plane):
-                    yield Row(elements, strips(k, values, point, inner), [plane])
+                    yield Row(elements, strips(k, values, point, inner), [plane], point=point)
                 return
             flag = (
                 k.load(k.element(step.live, point), "bool") if step.live else k.value(True, "bool")
@@ -59,14 +59,15 @@ def loop_kernel(step: Loop, shop: Workshop, index: int) -> Kernel:
             if reduces and together == _MOST_TOGETHER:
                 _fetch_ahead(k, sources.values(), fixed(length))
             with k.when(flag if live else ~flag):
-                yield Row(elements, sources, targets, multiple, slot)
+                yield Row(elements, sources, targets, multiple, slot, point)
 
     if step.live:
         zeros = [const(0, value.dtype) for value in values]
         emit_rows(k, zeros, inner, Rows(partial(visit, first, stop - first, False), 1, 0), once)
     stride = together if reduces else k.span
     with k.loop(first, stop, stride) as start:
-        rows = Rows(partial(visit, start, k.minimum(stride, stop - start)), together, length)
+        visiting = partial(visit, start, k.minimum(stride, stop - start))
+        rows = Rows(visiting, together, length, step.stores[0] if has_tally(step) else None)
         emit_rows(k, values, inner, rows, once, Phase.CHOOSE if quantizes and reduces else None)
         k.charge(Phase.PACK if quantizes else Phase.OTHER)
 

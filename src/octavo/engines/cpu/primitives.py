@@ -10,6 +10,7 @@ from octavo.engines.cpu.builder import IS_X86, Value, Variable
 from octavo.engines.cpu.kernel import Kernel
 from octavo.engines.cpu.strips import CHUNK, Chunk
 from octavo.program.expr import LONG_SUMS, Expr
+from octavo.program.tallies import clamp_of
 from octavo.program.views import ITEM_SIZES
 
 _NEAREST_CAP, _DEEPEST_LOOK = 2.0**30, 6
@@ -142,11 +143,8 @@ def cast(k: Kernel, node: Expr, values: Mapping[Expr, Value]) -> Value:
 
 def _without_clamp(node: Expr) -> tuple[Expr, int, int]:
     """`x` and the limits, if `node` is `min(high, max(low, x))` within a byte."""
-    if node.op == "min" and node.args[1].op == "max":
-        high, (low, x) = node.args[0], node.args[1].args
-        if low.op == high.op == "const" and 0 <= low.number <= high.number <= 255:
-            return x, int(low.number), int(high.number)
-    return node, 0, 255
+    clamp = clamp_of(node) if node.op == "min" else None
+    return clamp if clamp and 0 <= clamp.low <= clamp.high <= 255 else (node, 0, 255)
 
 
 def _maximum(a: Value, b: Value) -> Value:

@@ -24,8 +24,11 @@ from octavo.engines.cpu.primitives import (
 )
 from octavo.engines.cpu.rare_arms import rare_arms
 from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks, view_strip
+from octavo.engines.cpu.tallies import add_clipping
 from octavo.program.dims import Dim, ceil_divide
 from octavo.program.expr import CHECKS, REDUCTIONS, SCANS, Expr, nodes, varying
+from octavo.program.steps import Store
+from octavo.program.tallies import clamp_of
 from octavo.program.views import ITEM_SIZES
 
 _FEWEST_AT_ONCE = 6
@@ -37,7 +40,8 @@ class Row(NamedTuple):
 
     `sources` places each load, gather and total at the start of the row, and `targets` each result.
     The length is known to be a `multiple` of that many, which can spare a tail.
-    `slot` tells the row from the others that go through the passes with it.
+    `slot` tells the row from the others that go through the passes with it. `point` is where
+    it starts in the step's shape, which only a tally needs.
     """
 
     length: Index
@@ -45,6 +49,7 @@ class Row(NamedTuple):
     targets: Sequence[Strip]
     multiple: int = 1
     slot: Index = 0
+    point: Sequence[Index] = ()
 
 
 class Rows(NamedTuple):
@@ -53,16 +58,19 @@ class Rows(NamedTuple):
     visit: Callable[[], AbstractContextManager[Row]]
     most: int
     longest: Dim
+    tallied: Store | None = None
 
 
-def emit_row(k: Kernel, values: Sequence[Expr], axis: int, row: Row) -> None:
+def emit_row(
+    k: Kernel, values: Sequence[Expr], axis: int, row: Row, tallied: Store | None = None
+) -> None:
     """Store `values`, which have no reductions, along one row."""
 
     @contextmanager
     def visit() -> Iterator[Row]:
         yield row
 
-    emit_rows(k, values, axis, Rows(visit, 1, 0))
+    emit_rows(k, values, axis, Rows(visit, 1, 0, tallied))
 
 
 def emit_rows(
@@ -94,6 +102,7 @@ class _Writer:
         self, k: Kernel, values: Sequence[Expr], axis: int, rows: Rows, once: Sequence[int]
     ) -> None:
         self.k, self.values, self.rows, self.once = k, values, rows, once
+        self.axis, self.clamp = axis, rows.tallied and clamp_of(rows.tallied.value)
         self.numbers = {node: number for number, node in enumerate(nodes(values))}
         self.varying = varying(values, axis)
         self.rare_arms = rare_arms(values, self.varying)
@@ -128,6 +137,7 @@ class _Writer:
             for number, value in enumerate(self.values)
         }
         roots.append([self.values[x] for x, level in self.stored_in.items() if level == last])
+        roots[-1] += [self.clamp.unclamped] if self.clamp else []
         passes = self.plan_passes(roots)
         k, visited = self.k, self.k.scratch(CHUNK) if reductions else None
         for level, group in enumerate(reductions):
@@ -238,6 +248,7 @@ class _Writer:
             for number, (value, target) in stores:
                 if number not in self.once:
                     chunk.store(target, values[value])
+                    self.tally(values, chunk)
 
         # Double chunks overlap more chains of operations, and fill a register once narrowed.
         narrows = any(ITEM_SIZES[value.dtype] == 1 for _, (value, _) in stores)
@@ -252,7 +263,12 @@ class _Writer:
         for number, (value, target) in stores:
             if number in self.once:
                 k.store(target.start, scalars[value])
+                self.tally(scalars, None)
         return {node: fold.result() for node, fold in folds.items()}
+
+    def tally(self, values: Mapping[Expr, Value], chunk: Chunk | None) -> None:
+        if self.rows.tallied:
+            add_clipping(self.k, self.rows.tallied, values, self.row.point, self.axis, chunk)
 
     def branch(self, node: Expr, values: Mapping[Expr, Value], chunk: Chunk) -> Value:
         """A `rarely`, whose rare arm is computed only in chunks that need it."""

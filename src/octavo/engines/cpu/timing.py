@@ -31,7 +31,8 @@ class StepTime:
 
 class StepTimer:
     def __init__(self, engine: CpuEngine, inputs: list[np.ndarray]) -> None:
-        self._arrays = [*map(np.ascontiguousarray, inputs), *engine.run(inputs)]
+        self._inputs = [*map(np.ascontiguousarray, inputs)]
+        self._outputs = engine.run(inputs)
         self._executable = Executable(engine.program, engine.isa, timed=True)
         self._plan = engine.plan(tuple(x.shape for x in inputs), self._executable)
         self._workspace = Workspace(self._executable)
@@ -42,7 +43,8 @@ class StepTimer:
         shape = self._plan.threads, len(self._executable.kernels), len(Phase)
         clocks = np.zeros(shape, np.int64)
         self._workspace.job[Job.CLOCKS] = clocks.ctypes.data
-        self._workspace.run(self._plan, self._arrays)
+        tallies = [make(*layout) for make, *layout in self._plan.outputs[len(self._outputs) :]]
+        self._workspace.run(self._plan, [*self._inputs, *self._outputs, *tallies])
         self._runs.append(clocks)
 
     def steps(self) -> list[StepTime]:

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from octavo.program.expr import Expr
 from octavo.program.steps import Step, Store, expressions
+from octavo.program.tallies import Tally
 from octavo.program.views import View
 
 
@@ -18,7 +19,9 @@ def pattern(step: Step) -> tuple[Hashable, list[str]]:
             number = None if buffer is None else buffers.setdefault(buffer, len(buffers))
             return number, value.dtype, value.shape, value.strides, value.offset
         if isinstance(value, Store):
-            return plain(value.view), numbers[value.value]
+            return plain(value.view), numbers[value.value], plain(value.tally)
+        if isinstance(value, Tally):
+            return plain(tuple(vars(value).values()))
         if isinstance(value, tuple):
             return tuple(map(plain, value))
         return repr(value) if isinstance(value, float) else value  # 0.0 equals -0.0.

@@ -115,7 +115,8 @@ def finish_row(
     sources |= {node: Strip(sums, node.dtype) for node in expressions(step) if node.op == "total"}
     groups = step.groups if isinstance(step, Product) else 1
     multiple = math.gcd(fixed(view.shape[1]) // groups, slab)
-    emit_row(k, [value], 1, Row(width, sources, [view_strip(k, view, [row, column], 1)], multiple))
+    own = Row(width, sources, [view_strip(k, view, [row, column], 1)], multiple, 0, (row, column))
+    emit_row(k, [value], 1, own, step.store if step.store.tally else None)
 
 
 def fetch_row(k: Kernel, step: Product | Pool, row: Index, column: Index, width: int) -> None:

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,13 +31,18 @@ from octavo.program.steps import (
     Product,
     Recurrence,
     Scatter,
+    Store,
     total_dtype,
 )
+from octavo.program.tallies import FULL, clamp_of
 from octavo.program.verify import extent
 from octavo.program.views import ITEM_SIZES, View
 
 
 class ReferenceEngine(Engine):
+    def _alike(self, program: Program) -> "ReferenceEngine":
+        return ReferenceEngine(program)
+
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         sizes = self.sizes(tuple(array.shape for array in inputs))
         temporaries = self.program.temporaries.values()
@@ -53,7 +59,7 @@ class ReferenceEngine(Engine):
                     raise failed_check(
                         self.program, index, failure.args[0], inputs, sizes
                     ) from None
-        return [run.memory[x.buffer].reshape(run.ints(x.shape)) for x in self.program.outputs]
+        return [run.memory[x.buffer].reshape(run.ints(x.shape)) for x in self.program.results]
 
 
 class _CheckFailed(Exception):
@@ -139,9 +145,30 @@ class _Run:
         return source.view(np.uint8) != 0 if source.dtype == bool else source
 
     def loop(self, step: Loop) -> None:
-        values = self.evaluate([store.value for store in step.stores], self.ints(step.shape))
-        for store, value in zip(step.stores, values, strict=True):
+        self.store(step.stores, self.ints(step.shape))
+
+    def store(
+        self, stores: Sequence[Store], shape: tuple[int, ...], totals: Sequence[np.ndarray] = ()
+    ) -> None:
+        clamp = clamp_of(stores[0].value) if stores[0].tally else None
+        roots = [store.value for store in stores] + ([clamp.unclamped] if clamp else [])
+        values = self.evaluate(roots, shape, totals)
+        for store, value in zip(stores, values, strict=False):
             self.array(store.view)[...] = value
+        if clamp and (tally := stores[0].tally):
+            kept, clipped = (
+                np.clip(values[-1], *x) for x in ((tally.floor, tally.ceiling), clamp[1:])
+            )
+            offsets, slots = (
+                self.array(replace(stores[0].view, buffer=None)),
+                self.array(tally.slots),
+            )
+            period, allowance = self.ints((tally.period, tally.allowance))
+            excess = np.broadcast_to(np.abs(kept - clipped), offsets.shape)
+            sums = slots + np.bincount(
+                (offsets // period % len(slots)).ravel(), excess.ravel(), len(slots)
+            )
+            slots[:] = np.where(sums > allowance, FULL, sums)
 
     def taps(self, step: Product | Pool, source: np.ndarray, fill: float) -> Iterator[np.ndarray]:
         """For each tap in row-major order, what it reads at every output position: [M, C]."""
@@ -182,8 +209,7 @@ class _Run:
         self.finish(step, total)
 
     def finish(self, step: Product | Pool, total: np.ndarray) -> None:
-        (value,) = self.evaluate([step.store.value], total.shape, [total.astype(total_dtype(step))])
-        self.array(step.store.view)[...] = value
+        self.store([step.store], total.shape, [total.astype(total_dtype(step))])
 
     def matmul(self, step: MatMul) -> None:
         self.array(step.output)[...] = float_product(self.array(step.left), self.array(step.right))

@@ -53,6 +53,9 @@ class VulkanEngine(Engine):
             self._plans[shapes] = self.executable.plan(self.sizes(shapes), self.budget)
         return self._plans[shapes]
 
+    def _alike(self, program: Program) -> "VulkanEngine":
+        return VulkanEngine(program, *self._settings)
+
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         try:
             with self.device.in_use():
@@ -81,7 +84,7 @@ class VulkanEngine(Engine):
             self._submit(plan, inputs, [])
             return [
                 DeviceArray(self.device, workspace.buffer(output.buffer), dtype, shape)
-                for output, (shape, dtype) in zip(self.program.outputs, plan.outputs, strict=True)
+                for output, (shape, dtype) in zip(self.program.results, plan.outputs, strict=True)
             ]
 
     def _submit(
@@ -91,7 +94,7 @@ class VulkanEngine(Engine):
         commands, encoder = workspace.commands(plan), self.device.encoder()
         workspace.write(encoder, inputs)
         workspace.clear_unfilled(encoder, plan)
-        names = (output.buffer for output in self.program.outputs)
+        names = (output.buffer for output in self.program.results)
         wanted = [(workspace.buffer(name), x) for name, x in zip(names, outputs, strict=False)]
         fault = np.zeros(1, np.int32)
         if workspace.fault:

@@ -60,10 +60,10 @@ class Executable:
         touched = [launch.buffers for launch in self.launches]
         self._bytes = {
             name: shop.buffers[name].size * ITEM_SIZES[shop.buffers[name].dtype]
-            for names in [*touched, [x.buffer for x in program.outputs]]
+            for names in [*touched, [x.buffer for x in program.results]]
             for name in names
         }
-        inner = {*program.temporaries, *shop.scratches} - {x.buffer for x in program.outputs}
+        inner = {*program.temporaries, *shop.scratches} - {x.buffer for x in program.results}
         slots = share_slots({x: size for x, size in self._bytes.items() if x in inner}, touched)
         self.slots = {name: number for number, slot in enumerate(slots) for name in slot}
         filled = filled_buffers(program, skips_dead_rows=False)
@@ -128,7 +128,7 @@ class Executable:
                     table += [0] * (-len(table) % self._alignment)
                     pipeline, grid = self._pipeline(k, forms), self._grid(groups)
                     dispatches.append(Dispatch(step, k, pipeline, forms, grid, offset))
-        outputs = [(tuple(map(size, x.shape)), np.dtype(x.dtype)) for x in self.program.outputs]
+        outputs = [(tuple(map(size, x.shape)), np.dtype(x.dtype)) for x in self.program.results]
         return Plan(sizes, dispatches, needs, self.device.uniform(np.array(table, "u4")), outputs)
 
     def _choose(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from octavo.engines.vulkan.access import address, load, store_run
+from octavo.engines.vulkan.access import address, call, load, store_run
 from octavo.engines.vulkan.exactness import estimable, exact_nodes, is_operation, is_small
 from octavo.engines.vulkan.primitives import OPERATORS, cast, constant, primitive, wide_parameter
 from octavo.engines.vulkan.shader import RUN, Kernel
@@ -10,6 +10,7 @@ from octavo.engines.vulkan.teams import Fold
 from octavo.program.dims import Dim
 from octavo.program.expr import CHECKS, SCANS, Expr, nodes
 from octavo.program.steps import Store
+from octavo.program.tallies import FULL, clamp_of
 from octavo.program.views import View
 
 
@@ -41,11 +42,11 @@ class Expressions:
     ) -> None:
         """The epilogue of the run of sums that starts at `row` and `column`."""
         points = [(row, column + step) for step in range(RUN)]
-        values = [
-            Element(self, point, is_valid, totals=[total]).value(store.value)
+        elements = [
+            Element(self, point, is_valid, totals=[total])
             for point, total, is_valid in zip(points, totals, valid, strict=True)
         ]
-        store_run(self.k, store.view, points, values, valid)
+        store_run(self.k, store.view, points, [x.result(store) for x in elements], valid)
 
 
 class Element:
@@ -74,6 +75,29 @@ class Element:
             elif node not in self.values:
                 self.values[node] = self.estimate(node) if node in estimates else self.compute(node)
         return self.values[root]
+
+    def result(self, store: Store, is_own: str = "true") -> str:
+        """The value to store. Its clipping is tallied, by the one thread for which it `is_own`."""
+        k, value = self.k, self.value(store.value)
+        if (tally := store.tally) and (clamp := clamp_of(store.value)):
+            x = self.value(clamp.unclamped)
+            low, high = k.parameter(clamp.low, "low"), k.parameter(clamp.high, "high")
+            floor, ceiling = (
+                k.parameter(tally.floor, "floor"),
+                k.parameter(tally.ceiling, "ceiling"),
+            )
+            excess = k.let(f"abs(clamp({x}, {floor}, {ceiling}) - clamp({x}, {low}, {high}))")
+            with k.when(k.both(self.valid, is_own, k.let(f"{excess} > 0"))):
+                sample = k.divide(address(store.view, self.point), tally.period, shared=True)
+                _, slot = k.unravel(sample, (1, *tally.slots.shape), shared=True)
+                place = tally.slots, address(tally.slots, [slot])
+                before = k.read(call(k, "add_word", *place, excess))
+                allowance = k.parameter(tally.allowance, "allowance")
+                with k.when(
+                    f"u32({before}) > u32({allowance}) || {before} + {excess} > {allowance}"
+                ):
+                    k.emit(call(k, "set_word", *place, str(FULL)) + ";")
+        return value
 
     def compute(self, node: Expr) -> str:
         k, args = self.k, [self.values[arg] for arg in node.args]

@@ -6,14 +6,11 @@ from octavo.errors import OctavoError
 from octavo.program.expr import Expr, rewrite
 from octavo.program.program import Program, input_buffer
 from octavo.program.steps import (
-    Loop,
-    Pool,
-    Product,
     Step,
-    Store,
     expressions,
     reads,
     stores,
+    with_values,
     writes,
 )
 
@@ -49,7 +46,4 @@ def _reading_float32(step: Step, buffers: set[str]) -> Step:
         return node
 
     values = rewrite([store.value for store in stores(step)], narrowed)
-    changed = tuple(Store(old.view, x) for old, x in zip(stores(step), values, strict=True))
-    if isinstance(step, Product | Pool):
-        return replace(step, store=changed[0])
-    return replace(step, stores=changed) if isinstance(step, Loop) else step
+    return with_values(step, values)

@@ -26,8 +26,10 @@ from octavo.program.steps import (
     Step,
     Store,
     expressions,
+    has_tally,
     reads,
     stores,
+    with_values,
     writes,
 )
 from octavo.program.verify import extent
@@ -53,7 +55,8 @@ def generate(program: Program, shop: Workshop, most_operands: int) -> list[Launc
     kept = []
     for number, step in reversed(list(enumerate(program.steps))):
         # A step that is always empty never runs, and its sizes are not verified.
-        if extent(step) != 0 and any(view.buffer in needed for view in writes(step)):
+        is_needed = has_tally(step) or any(view.buffer in needed for view in writes(step))
+        if extent(step) != 0 and is_needed:
             if isinstance(step, Loop | Product | Attention):
                 step = replace(step, live=None)
             needed.update(view.buffer for view in reads(step))
@@ -86,7 +89,7 @@ def _rounds_and_stages(step: Step, shop: Workshop) -> tuple[Dim, list[list[Kerne
 def _within_bindings(step: Step, shop: Workshop, most: int) -> Iterator[Step]:
     """Where a step reads more buffers than can be bound, those of each dtype are joined first."""
     read = dict.fromkeys(x.view.buffer for x in expressions(step) if x.view and x.view.buffer)
-    if len(read) + sum(x.op == "hadamard" for x in expressions(step)) <= most:
+    if len(read) + sum(x.op == "hadamard" for x in expressions(step)) + has_tally(step) <= most:
         yield step
         return
     by_dtype = defaultdict(list)
@@ -107,9 +110,4 @@ def _within_bindings(step: Step, shop: Workshop, most: int) -> Iterator[Step]:
         view = replace(node.view, buffer=place.buffer, offset=place.offset + node.view.offset)
         return replace(node, view=view)
 
-    values = rewrite([each.value for each in stores(step)], moved)
-    new = tuple(Store(each.view, value) for each, value in zip(stores(step), values, strict=True))
-    if isinstance(step, Loop | Recurrence):
-        yield replace(step, stores=new)
-    elif isinstance(step, Product | Pool):
-        yield replace(step, store=new[0])
+    yield with_values(step, rewrite([each.value for each in stores(step)], moved))

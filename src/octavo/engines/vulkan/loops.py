@@ -30,7 +30,7 @@ def map_kernel(step: Loop, shop: Workshop) -> Kernel:
     valid, formulas = validity(k, first, count), Expressions(k, step.stores)
     elements = [Element(formulas, *each) for each in zip(points, valid, strict=True)]
     for store in step.stores:
-        view, values = store.view, [element.value(store.value) for element in elements]
+        view, values = store.view, [element.result(store) for element in elements]
         ends_buffer = view.last_index() + 1 == shop.buffers[str(view.buffer)].size
         store_run(k, view, points, values, valid, has_room=ends_buffer)
     return k

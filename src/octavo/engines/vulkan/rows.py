@@ -120,8 +120,9 @@ class _Rows:
         k, team = self.k, self.team
         whole = [each for each in self.step.stores if each.view.shape == self.step.shape]
         for each in (each for each in self.step.stores if each.view.shape != self.step.shape):
-            value = self.steady.value(each.value)
-            with k.when(k.both(team.valid, k.let(f"{k.render(team.member)} == 0"))):
+            is_first = k.let(f"{k.render(team.member)} == 0")
+            value = self.steady.result(each, is_first)
+            with k.when(k.both(team.valid, is_first)):
                 store(k, each.view, address(each.view, self.row), value)
         if not whole:
             return
@@ -130,4 +131,4 @@ class _Rows:
             elements = run(RUN * number)
             points, valid = [x.point for x in elements], [x.valid for x in elements]
             for each in whole:
-                store_run(k, each.view, points, [x.value(each.value) for x in elements], valid)
+                store_run(k, each.view, points, [x.result(each) for x in elements], valid)

@@ -35,7 +35,7 @@ class Workspace:
     @contextmanager
     def borrowing(self, given: Mapping[str, Any]) -> Iterator[None]:
         """For one call over the caller's buffers, whose outputs the caller keeps."""
-        theirs = {*given, *(output.buffer for output in self.executable.program.outputs)}
+        theirs = {*given, *(output.buffer for output in self.executable.program.results)}
         self.let_go(theirs)
         self._buffers.update(given.items())
         try:

@@ -24,26 +24,15 @@ def flat_inputs(
 
 
 def graph_input(interface: Interface, index: int, value: Any, device: Any = "cpu") -> Tensor:
-    """An input may have the float model's dtype, or the graph's."""
+    """An input may have the float model's dtype, or the graph's. Float32 may stand for float64."""
     expected, own_dtypes = interface.inputs[index], interface.signature.input_dtypes
     if not isinstance(tensor := as_tensor(value), Tensor):
         raise OctavoError(f"{expected.name} must be a tensor, but it is a {type(value).__name__}.")
     wanted = own_dtypes[index] if own_dtypes else expected.dtype
+    if (tensor.dtype, expected.dtype) == (torch.float32, "float64"):
+        tensor = tensor.double()
     if (given := dtype_name(tensor.dtype)) not in (wanted, expected.dtype):
         raise OctavoError(
             f"{expected.name} has dtype {given}, but the model takes {wanted}. Convert it first."
         )
     return widen(tensor.to(device))
-
-
-def check_finite(name: str, tensor: Tensor) -> None:
-    """An additive attention mask, of zeros and minus infinity, is the one exception."""
-    if not tensor.is_floating_point() or bool(tensor.isfinite().all()):
-        return
-    zeros = tensor == 0
-    if not (zeros.any() and (zeros | tensor.isneginf()).all()):
-        what = "NaN" if torch.isnan(tensor).any() else "an infinity"
-        raise OctavoError(
-            f"{name} holds {what}, which would spoil the calibrated ranges. "
-            "Clean that batch or leave it out."
-        )

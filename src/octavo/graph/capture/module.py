@@ -26,8 +26,7 @@ class CapturedGraph(GraphModule):
 
     `meta` holds the `interface`, `notes` for the report, `gaps` (sizes that only the float model
     handles), the float model's `forward` signature, `config` and `traits`, and after `prepare`,
-    `samples` and `extremes`: by input, the ranges of the batches that went lowest, highest and
-    least far.
+    `samples`.
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -37,9 +36,6 @@ class CapturedGraph(GraphModule):
         if is_calibrating:
             inputs = {x.name: t for x, t in zip(self.interface.inputs, tensors, strict=True)}
             check_masked(self, inputs, samples.seen if samples and samples.is_open else None)
-            for index, x in enumerate(tensors):
-                if x.is_floating_point() and (x := x[x.isfinite()]).any():
-                    self.note_extremes(index, [(x.min().item(), x.max().item())])
         result = model_result(self.interface.signature, self.run_apart(tensors))
         if samples:
             samples.add(Call(args, kwargs), result)
@@ -64,12 +60,6 @@ class CapturedGraph(GraphModule):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unpack, (CapturedGraph, *pack(self))
-
-    def note_extremes(self, index: int, ranges: Sequence[tuple[float, float]]) -> None:
-        extremes = self.meta.setdefault("extremes", {})
-        seen = [*extremes.get(index, ()), *ranges]
-        orders = (lambda r: r[0]), (lambda r: -r[1]), (lambda r: max(-r[0], r[1]))
-        extremes[index] = [min(seen, key=order) for order in orders]
 
     def _blame_inputs(self, tensors: Sequence[Tensor], error: Exception) -> OctavoError:
         """Find the node that fails, and name the inputs that reach it."""

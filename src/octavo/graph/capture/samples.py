@@ -1,7 +1,7 @@
-"""The latest calibration calls with their float outputs, on which the final model is measured."""
+"""Calibration calls with their float outputs, on which the final model is measured."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -17,8 +17,18 @@ _MOST_BYTES = 128 * 2**20
 
 
 class Sample(NamedTuple):
+    """`axes` has the axis of each output along which its samples lie, where that is known."""
+
     call: Call
     outputs: list[Tensor]
+    is_held_out: bool = False
+    axes: tuple[int | None, ...] | None = None
+
+    def axis(self, output: int) -> int | None:
+        if self.axes is not None:
+            return self.axes[output]
+        leading = {x.shape[:1] for x in self.call.tensors() if x.dim()}
+        return 0 if self.outputs[output].shape[:1] in leading else None
 
 
 class Samples:
@@ -27,6 +37,12 @@ class Samples:
     def __init__(self) -> None:
         self.kept: deque[Sample] = deque(maxlen=_MOST_CALLS)
         self.is_open, self.seen = True, 0
+
+    @classmethod
+    def closed(cls, samples: Iterable[Sample]) -> "Samples":
+        kept = cls()
+        kept.kept, kept.is_open = deque(samples), False
+        return kept
 
     def add(self, call: Call, result: Any) -> None:
         if self.is_open:
@@ -44,14 +60,10 @@ class Samples:
             merged._keep(sample)
         return merged
 
-    def keep_last(self, count: int) -> None:
-        while len(self.kept) > count:
-            self.kept.popleft()
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "Samples":
         """Each stage copies its graph. The tensors are never written to, so copies share them."""
         other = Samples()
-        other.kept.extend(self.kept)
+        other.kept = self.kept.copy()
         other.is_open, other.seen = self.is_open, self.seen
         return other
 
@@ -62,7 +74,7 @@ class Samples:
             self.kept.popleft()
 
     def _bytes(self) -> int:
-        return sum(call.nbytes() + sum(x.nbytes for x in outputs) for call, outputs in self.kept)
+        return sum(x.call.nbytes() + sum(y.nbytes for y in x.outputs) for x in self.kept)
 
 
 def output_tensors(result: Any) -> list[Tensor]:

@@ -103,7 +103,7 @@ def _floats(node: Node, spec: Input, shape: list[int], random: torch.Generator) 
     ranges = [grid.ends for user in _readers(node) if (grid := Grid.of(user))]
     low, high = ranges[0] if ranges else (spec.lowest, spec.highest)
     if not math.isfinite(high - low):
-        return values
+        return spec.mean + spec.deviation * values.double()
     return (low + high) / 2 + (high - low) / 8 * values.clamp(-4, 4)
 
 

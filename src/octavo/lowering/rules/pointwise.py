@@ -193,7 +193,8 @@ for _name, _function in _COMPARISONS.items():
 
 @lowers("add")
 def add(c: Context, a: Any, b: Any, alpha: Any = 1) -> Lazy:
-    if type(b) is int and b == 0 and isinstance(a, Scaled):  # Python's `sum` starts so.
+    has_one_zero = isinstance(a, Scaled) or (isinstance(a, Lazy) and a.dtype == "int64")
+    if type(b) is int and b == 0 and has_one_zero:  # Python's `sum` starts so.
         return a
     result = _with_alpha(c, operator.add, a, b, alpha)
     if alpha == 1 and all(_is_plain_sum(x) and x.shape == result.shape for x in (a, b)):

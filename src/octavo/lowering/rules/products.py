@@ -124,12 +124,10 @@ def _product(c: Context, layer: _Layer, x: Lazy, weight: Any, bias: Any) -> Lazy
     bias = None if bias is None else layer.per_channel(bias)
     parts = _integer_weight(layer, weight) if isinstance(weight, Weight) else None
     if parts is not None:
-        integers, scales, zero_points = parts
         if (result := _in_integers(c, layer, x, parts, bias)) is not None:
             return result
-        if not zero_points.any():
-            sums = layer.sums(c, layer.lay_out(x), integers)
-            return _scale(c, sums, c.spread(layer.per_channel(scales), layer.shape), bias)
+        sums = _exact_sums(c, layer, layer.lay_out(x), parts, 0, slice(0, None))
+        return _scale(c, sums, c.spread(layer.per_channel(parts.scales), layer.shape), bias)
     floats = weight.floats() if isinstance(weight, Weight) else weight
     sums = layer.sums(c, layer.lay_out(x), layer.arrange(floats))
     return sums if bias is None else sums.map(lambda s: s + c.spread(bias, layer.shape).expr)
@@ -232,4 +230,4 @@ def _exact_sums(
     plain = c.reshape(plain, (*before, layer.groups, 1, *after))
     plain = c.reshape(c.expand(plain, (*before, layer.groups, per_group, *after)), shape)
     points = c.spread(layer.per_channel(weight.zero_points), shape)
-    return sums.map(lambda s: s - plain.expr * points.expr)
+    return sums.map(lambda s: s - plain.expr * points.expr.to(s.dtype))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from octavo.graph import ops
+from octavo.graph.nodes import aten, constant, op_names
 from octavo.lowering.context import Context, lowers
 from octavo.lowering.values import (
     Dequantized,
@@ -16,8 +17,10 @@ from octavo.lowering.values import (
     Term,
     Weight,
 )
+from octavo.lowering.watching import watch_clipping
 from octavo.program.expr import Expr, apply
 from octavo.program.quantization import centred, quantize_rows, require_number, round_to_grid
+from octavo.program.tallies import MOST_EXCESS
 
 _CHANNELS_LAST_READERS = ("convolution", "pool")
 
@@ -64,6 +67,14 @@ def _readers_order(c: Context, x: Lazy) -> tuple[int, ...]:
     return (*range(x.rank),) if any("linear.default" in t for t in targets) else x.memory_order()
 
 
+def _is_rectified(node: Any) -> bool:
+    """Whether it comes from a ReLU, and so needs no watch below 0."""
+    if node.target is aten.mul.Tensor:
+        gain = constant(node.graph.owning_module, node.args[1])
+        return gain is not None and bool((gain >= 0).all()) and _is_rectified(node.args[0])
+    return not {"relu", "relu6"}.isdisjoint(op_names(node))
+
+
 @lowers(ops.quantize_per_tensor)
 def quantize_per_tensor(
     c: Context, x: Any, scale: float, zero_point: int, low: int, high: int, dtype: torch.dtype
@@ -89,12 +100,18 @@ def quantize_per_tensor(
             ends = (
                 np.rint(np.array([x.low, x.high], np.float32) * inverse).astype(float) + zero_point
             )
-            floor, ceiling = map(int, np.clip(ends, low, high))
         else:
             steps = require_number(x.expr, c.name) * c.spread(inverse, x.shape).expr
-            floor, ceiling = low, high
+            ends = np.array([-np.inf, np.inf])
+    floor, ceiling = map(int, np.clip(ends, low, high))
     integers = Lazy(x.shape, _round(steps, zero_point, floor, ceiling, name))
-    return _quantized(Lazy.of(c.store(integers, _readers_order(c, x))), name, (low, high))
+    view = c.store(integers, _readers_order(c, x))
+    ends[0] = max(ends[0], zero_point if _is_rectified(c.node.args[0]) else -np.inf)
+    own = np.clip(ends, floor - MOST_EXCESS, ceiling + MOST_EXCESS)
+    own = min(int(own[0]), floor), max(int(own[1]), ceiling)
+    if (watch := c.node.meta.get("clipping")) and own != (floor, ceiling) and name != "int32":
+        watch_clipping(c, view, watch, scale, *(end + _storage(name)[1] for end in own))
+    return _quantized(Lazy.of(view), name, (low, high))
 
 
 @lowers(ops.dequantize_per_tensor)

@@ -104,19 +104,19 @@ def _interpolate(
     factors: Sequence[float] | None,
 ) -> Lazy:
     x = c.lazy(x)
-    if x.dtype != "float32":
+    if not x.expr.is_float:
         raise c.unsupported(f"there is no step that interpolates {x.dtype} tensors")
     for axis, size, factor in _axes(c, x, sizes, factors):
         x = x if c.is_cheap(x) else c.settled(x)
         old, at = x.shape[axis], new_positions(x, axis, size)
         if align_corners:
-            place = at.expr.to("float32") * _step(c, at, old - 1, size - 1, None)
+            place = at.expr.to(x.dtype) * _step(c, at, old - 1, size - 1, None, x.dtype)
         else:
-            step = _step(c, at, old, size, factor)
+            step = _step(c, at, old, size, factor, x.dtype)
             if weigh is _linear_weights and factor is not None and 1 < factor < 2:
                 # PyTorch copies an axis that the factor is too small to lengthen.
                 step = select(c.number(size - old, at.shape).equals(0.0), 1.0, step)
-            place = fma(at.expr.to("float32") + 0.5, step, -0.5)
+            place = fma(at.expr.to(x.dtype) + 0.5, step, -0.5)
             place = maximum(0.0, place) if weigh is _linear_weights else place
         first, last = floor(place).to("int64"), c.number(old - 1, at.shape, "int64")
         taps = [

@@ -16,6 +16,20 @@ _LONGEST_COUNTED = 2048  # Ranking by counting is quadratic; PyTorch does better
 _LAST = 2**32 - 1
 
 
+def _ranks(c: Context, x: Lazy) -> Lazy:
+    """How many of its row each value exceeds. 64 bits would leave a key no room for a position."""
+    if not isinstance(length := x.shape[-1], int) or length > _LONGEST_COUNTED:
+        raise c.unsupported(
+            f"{x.dtype} is sorted only along a fixed axis of up to {_LONGEST_COUNTED}"
+        )
+
+    def exceeds(own: Expr, other: Expr) -> Expr:
+        return ((own > other) | is_nan(own) & ~is_nan(other)).to("int32")
+
+    pairs = c.combine(exceeds, layout.unsqueeze(c, x, -1), layout.unsqueeze(c, x, -2))
+    return reduce(c, pairs, -1, False, lambda rows: [row_sum(rows.expr)])[0]
+
+
 def _keys(c: Context, x: Lazy, descending: bool) -> Lazy:
     """Distinct int64 keys whose falling order is the wanted one: the value, then the position."""
     value = x.expr
@@ -23,7 +37,7 @@ def _keys(c: Context, x: Lazy, descending: bool) -> Lazy:
         bits = (value + 0.0).bits_as("int32")  # Adding 0 makes -0 equal to it.
         value = select(is_nan(value), 2**31 - 1, bits ^ (bits >> 31 & 2**31 - 1))
     elif x.dtype in ("int64", "float64"):
-        raise c.unsupported(f"there is no step that sorts {x.dtype} tensors")
+        value = _ranks(c, x).expr
     value = value.to("int64") if descending else ~value.to("int64")
     return c.settled(Lazy(x.shape, value << 32 | _LAST - load(positions(x.shape, -1))))
 

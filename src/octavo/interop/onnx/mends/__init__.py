@@ -11,6 +11,7 @@ from octavo.interop.onnx.mends import (  # noqa: F401  Importing them fills the 
     indexing,
     recurrent,
     reductions,
+    wide_activations,
     wide_floats,
     windows,
 )
