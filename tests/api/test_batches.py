@@ -18,3 +18,12 @@ X = torch.ones(2, 4)
 def test_an_unusable_batch_is_named(batch, message):
     with pytest.raises(octavo.OctavoError, match=message):
         octavo.quantize(nn.Linear(4, 4), [batch])
+
+
+def test_the_batches_that_are_kept_do_not_follow_their_order(monkeypatch):
+    data = [torch.randn(4, 16) * 1.2**number for number in range(20)]
+    monkeypatch.setattr("octavo.api.batches.MEMORY_LIMIT", 6 * data[0].nbytes)
+    model = torch.nn.Linear(16, 16)
+    forwards, backwards = (octavo.quantize(model, each) for each in (data, data[::-1]))
+    assert forwards.report == backwards.report
+    assert torch.equal(forwards(data[0]), backwards(data[0]))

@@ -43,7 +43,7 @@ class _Guard:
         self.may_give_up = goal.min_sqnr_db is None and any(x.choice.fixed for x in quantized)
 
     def run(self, saved: float) -> None:
-        plan = self.plan
+        plan, self.module.meta["is_held_back"] = self.plan, False
         won_db = 10 * math.log10(1 + saved / plan.noise) if plan.noise else 0.0
         plan.take_cheap_raises()
         verdict = self.measure()
@@ -66,8 +66,7 @@ class _Guard:
         if not self.leave_all_in_float(verdict):
             plan.restore(fallback)
             plan.apply()
-            notes = self.module.meta.get("notes", ())
-            self.module.meta["notes"] = (*notes, policy.CAUSED_BY_QCONFIG)
+            self.module.meta["is_held_back"] = True
 
     def measure(self) -> Verdict:
         self.plan.apply()

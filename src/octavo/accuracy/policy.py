@@ -16,7 +16,6 @@ UNLIMITED = Budget(math.inf, math.inf)
 FLOOR_DB = 25.0
 WORST_BELOW_DB = 5.0
 """The floor of the worst sample and of the worst part lies this far below that of the whole."""
-CAUSED_BY_QCONFIG = "The layers that the qconfig decided keep the output below its floor."
 
 
 class Goal(NamedTuple):

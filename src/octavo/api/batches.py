@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from octavo.accuracy.samples import digest
 from octavo.errors import OctavoError
 from octavo.graph.capture.calls import Call, Forward
 from octavo.graph.capture.values import tensors_in
@@ -25,6 +26,21 @@ class Calibration:
                 "The calibration data is empty, so no range can be measured. Give at least one "
                 "batch of typical inputs; a generator that has been read once is empty."
             )
+        self._marks: list[bytes] = []
+
+    def offer(self, call: Call) -> None:
+        """Keep a later batch in place of others, so that the choice does not follow the order.
+
+        Those with the lowest digests stay, as many as it takes to fill the limit.
+        """
+        self.kept.append(call)
+        self._marks += (digest(each.tensors()) for each in self.kept[len(self._marks) :])
+        size = sum(each.nbytes() for each in self.kept)
+        while len(self.kept) > 1:
+            last = self._marks.index(max(self._marks))
+            if (size := size - self.kept[last].nbytes()) < MEMORY_LIMIT:
+                break
+            del self.kept[last], self._marks[last]
 
 
 def keep_within(calls: Iterator[Call], limit: int) -> list[Call]:

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from torch import nn
 
-from octavo.accuracy.policy import CAUSED_BY_QCONFIG, WORST_BELOW_DB, Goal
+from octavo.accuracy.policy import WORST_BELOW_DB, Goal
 from octavo.api.assembly import Assembly
 from octavo.api.batches import Calibration
 from octavo.api.distributed import Ranks, calibrate_together
@@ -97,6 +97,8 @@ def _calibrated(
     for call in data.rest:
         if takes(prepared, call):
             calibrate(prepared, [call])
+            if len(graphs_of(prepared)) == 1:  # Or a graph might lose all of its batches.
+                data.offer(call)
         else:
             data.kept.append(call)
             prepared = start()
@@ -124,10 +126,10 @@ def _finish(
         fast, measured = convert_and_measure(refined)
         if measured is None or (lack_db := measured.lack_db(goal.floor_db)) <= 0:
             return fast
-        if CAUSED_BY_QCONFIG in fast.report.notes and not goal.extra_db:
-            return fast
         if may_give_up and first is None:
             first = refined
+            if any(graph.meta.get("is_held_back") for graph in graphs_of(refined)):
+                return fast
         is_all_float = all(x.precision == "float" for x in fast.report.layers)
         if margin_db is None or is_all_float:
             break
@@ -140,7 +142,7 @@ def _finish(
     if first is None or is_all_float:
         raise _out_of_reach(measured, goal, is_all_float)
     for graph in graphs_of(first):
-        graph.meta["notes"] = (*graph.meta["notes"], CAUSED_BY_QCONFIG)
+        graph.meta["is_held_back"] = True
     return convert(first)
 
 

@@ -14,6 +14,8 @@ from octavo.graph.work import mean_multiply_adds
 from octavo.program.dims import Sizes
 from octavo.report.decisions import LayerReport, Report
 
+_HELD_BACK = "The layers that the qconfig decided keep the output below its floor."
+
 
 def build_report(graph: GraphModule) -> Report:
     """One row for each call of a layer. The other ops of one module's call share a row,
@@ -37,6 +39,7 @@ def build_report(graph: GraphModule) -> Report:
                 (node, choice)
             )
     notes, sizes = tuple(graph.meta.get("notes", ())), graph.meta.get("sizes", ())
+    notes += (_HELD_BACK,) * graph.meta.get("is_held_back", False)
     return Report(tuple(_layer_report(row, sizes) for row in rows.values()), notes=notes)
 
 
