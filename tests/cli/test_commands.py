@@ -110,6 +110,13 @@ def test_inspect_prints_stored_text_as_text(run):
     assert r"\x1b[2J; a; b; c; ... (11 in all)" in out
 
 
+def test_inspect_lists_the_steps(run):
+    run(f"{DENSE} -o out")
+    listed = run("inspect out --steps").out
+    assert listed == f"{read_program('out')}\n"
+    assert "step 1: product" in listed
+
+
 def test_inspect_refuses_other_files(refusal):
     assert "not an Octavo model" in refusal("inspect rows.npz")
     assert "There is no file at gone" in refusal("inspect gone")

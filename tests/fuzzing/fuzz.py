@@ -68,6 +68,7 @@ def attempt(path, device, seed, rng):
         engine = octavo.load(path, device, rng.choice([1, 2]) if device == "cpu" else None)
     except octavo.OctavoError:
         return REFUSED_FILE
+    assert str(engine.program).replace("\n", "").isprintable()
     interface = engine.program.interface
     inputs = seed.inputs_for(interface, rng)
     tensors, parameters = iter(inputs), interface.signature.parameters

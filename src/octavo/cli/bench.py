@@ -19,8 +19,8 @@ from octavo.engines.cpu.pool import choose_threads
 from octavo.engines.loading import load
 from octavo.errors import OctavoError
 from octavo.profiling.inputs import describe_inputs
+from octavo.program.plain_text import printable
 from octavo.report.tables import Table
-from octavo.report.text import printable
 
 _LAYER_SECONDS, _MODEL_SECONDS = 0.06, 3.0
 _LARGEST_MATRIX = 2**28

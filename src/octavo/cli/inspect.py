@@ -11,18 +11,24 @@ from rich.table import Table
 from octavo.cli.terminal import show
 from octavo.program.dims import Shape
 from octavo.program.file import read_program
+from octavo.program.plain_text import printable
 from octavo.program.program import Program
 from octavo.report.decisions import Report
-from octavo.report.text import printable
 
 LABELS_SHOWN = 4
 
 
 def inspect(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A saved Octavo model.")],
+    steps: Annotated[
+        bool, typer.Option("--steps", help="List the steps with their expressions, and no more.")
+    ] = False,
 ) -> None:
     """Show a saved model's source, inputs, outputs and report."""
     program = read_program(file)
+    if steps:
+        print(program)  # As it is: wrapped lines would be harder to read and to search.
+        return
     report = [Report.from_data(program.metadata["report"])] if "report" in program.metadata else []
     show(_overview(program, file), "", *report)
 

@@ -4,7 +4,7 @@ import sys
 
 from rich.console import Console, RenderableType
 
-from octavo.report.text import printable
+from octavo.program.plain_text import printable
 
 
 def show(*results: RenderableType) -> None:

@@ -12,8 +12,8 @@ from octavo.engines.cpu.tile_code import tile_ir
 from octavo.errors import OctavoError
 from octavo.profiling.layers import layer_names
 from octavo.profiling.native_calls import engines_of
+from octavo.program.plain_text import printable
 from octavo.report.profile_text import shown_name
-from octavo.report.text import printable
 
 
 def kernel_assembly(model: Any) -> str:

@@ -76,8 +76,11 @@ class Formula:
         return other - other // self * self
 
     def __repr__(self) -> str:
+        return self.spelled(_show)
+
+    def spelled(self, show: Callable[[Atom], str]) -> str:
         products = [
-            "*".join(([str(factor)] if factor != 1 or not atoms else []) + [*map(_show, atoms)])
+            "*".join(([str(factor)] if factor != 1 or not atoms else []) + [*map(show, atoms)])
             for atoms, factor in reversed(self.terms)
         ]
         return " + ".join(products).replace("+ -", "- ")

@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.program.dims import Condition, Dim, Shape, product
 from octavo.program.interface import Input, Interface
+from octavo.program.printing import listing
 from octavo.program.steps import Step, expressions
 
 
@@ -60,6 +61,9 @@ class Program:
     metadata: dict[str, Any] = field(default_factory=dict)
     tallies: Output | None = None
     recomputation: Recomputation | None = None
+
+    def __str__(self) -> str:
+        return listing(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Nodes go first, arguments before their users, or a long chain would recurse too deeply.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from octavo.program.plain_text import printable
 from octavo.report.tables import Table, counted
-from octavo.report.text import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

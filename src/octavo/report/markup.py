@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, tostring
 
-from octavo.report.text import printable
+from octavo.program.plain_text import printable
 
 
 def tag(name: str, /, *children: Element | str | None, **attributes: object) -> Element:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from octavo.errors import OctavoError
+from octavo.program.plain_text import printable
 from octavo.report.profile_text import shown_name
-from octavo.report.text import printable
 from octavo.writing import FileKind, check_path, starts_like
 
 if TYPE_CHECKING:

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from octavo.program.plain_text import printable
 from octavo.report.tables import Table, counted, duration, figure, percent
-from octavo.report.text import common_name, printable
+from octavo.report.text import common_name
 
 if TYPE_CHECKING:
     from octavo.report.profile import LayerProfile, Machine, Profile

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from octavo.program.plain_text import printable
+
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
@@ -98,8 +100,3 @@ def _subject(rows: list[_Row]) -> str:
     verb = "stay" if rows[0].precision == "float" else "run"
     ending = "s" if len(rows) == 1 and rows[0].layers == "1" else ""
     return f"{names} {verb}{ending} in {rows[0].precision}"
-
-
-def printable(text: str) -> str:
-    """Names come from models and files, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
