@@ -62,7 +62,7 @@ def quantize_for_npu(model, eps=2**-12):
 torch.manual_seed(0)
 batches = [torch.randn(1, 3, 10, 10) for _ in range(16)]
 reference = quantize_for_npu(Net())
-print(octavo.build_report(reference))
+print(octavo.build_report(reference).details())
 
 # 3. Read the reference graph.
 

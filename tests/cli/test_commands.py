@@ -110,6 +110,13 @@ def test_inspect_prints_stored_text_as_text(run):
     assert r"\x1b[2J; a; b; c; ... (11 in all)" in out
 
 
+def test_inspect_shows_the_layers_on_request(run):
+    short = run(f"{DENSE} -o out").out
+    assert "It can be saved as one file" in short
+    assert "precision" not in short
+    assert "precision" in run("inspect out --details").out
+
+
 def test_inspect_lists_the_steps(run):
     run(f"{DENSE} -o out")
     listed = run("inspect out --steps").out

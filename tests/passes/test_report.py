@@ -24,20 +24,20 @@ def test_int8_fraction_counts_multiply_adds():
 def test_a_long_report_folds_but_keeps_the_odd_layer_out():
     layers = [LayerReport(f"b.{n}.fc1", "Linear", "int8", "", 40.0 - n / 10) for n in range(200)]
     layers[7] = LayerReport("b.7.fc1", "Linear", "int16", "it hurt.")
-    lines = str(Report(tuple(layers), 25.04, ("A note.",))).splitlines()
-    assert [line.split() for line in lines[1:3]] == [
+    lines = Report(tuple(layers), 25.04, ("A note.",)).details().splitlines()
+    assert lines[1] == "The output's SQNR is 25.0 dB."
+    assert [line.split() for line in lines[5:7]] == [
         ["b.*.fc1", "Linear", "199", "int8", "20.1"],
         ["b.7.fc1", "Linear", "1", "int16"],
     ]
-    assert lines[4:6] == ["b.7.fc1 (Linear) runs in int16: it hurt.", "A note."]
-    assert lines[6].endswith("Output SQNR 25.0 dB.")
+    assert lines[8:] == ["A note.", "b.7.fc1 (Linear) runs in int16: it hurt."]
 
 
 def test_names_stay_text():
     report = Report((LayerReport("[red]a[/]\x1b[2J", "Linear", "float", "[/b] why"),))
     console = Console(file=io.StringIO(), width=200)
     console.print(report)
-    for text in (str(report), console.file.getvalue()):
+    for text in (str(report), report.details(), console.file.getvalue()):
         assert r"[red]a[/]\x1b[2J (Linear) stays in float: [/b] why" in text
 
 

@@ -14,23 +14,28 @@ from octavo.program.file import read_program
 from octavo.program.plain_text import printable
 from octavo.program.program import Program
 from octavo.report.decisions import Report
+from octavo.report.text import rich_details
 
 LABELS_SHOWN = 4
 
 
 def inspect(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A saved Octavo model.")],
+    details: Annotated[
+        bool, typer.Option("--details", help="Show every layer, and the reason for its precision.")
+    ] = False,
     steps: Annotated[
-        bool, typer.Option("--steps", help="List the steps with their expressions, and no more.")
+        bool, typer.Option("--steps", help="List the steps with their expressions instead.")
     ] = False,
 ) -> None:
     """Show a saved model's source, inputs, outputs and report."""
     program = read_program(file)
     if steps:
         print(program)  # As it is: wrapped lines would be harder to read and to search.
+    if steps and not details:
         return
     report = [Report.from_data(program.metadata["report"])] if "report" in program.metadata else []
-    show(_overview(program, file), "", *report)
+    show(_overview(program, file), "", *(map(rich_details, report) if details else report))
 
 
 def _overview(program: Program, file: Path) -> Table:

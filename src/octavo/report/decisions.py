@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from octavo.errors import OctavoError
-from octavo.report.text import plain_report, rich_report
+from octavo.report import text
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -43,10 +43,14 @@ class Report:
         return sum(layer.multiply_adds for layer in narrow) / total if total else 0.0
 
     def __str__(self) -> str:
-        return plain_report(self)
+        return text.summary(self)
 
     def __rich__(self) -> "RenderableType":
-        return rich_report(self)
+        return text.rich_summary(self)
+
+    def details(self) -> str:
+        """What `str` gives, with a table of all the layers and with every reason."""
+        return text.details(self)
 
     def to_data(self) -> dict[str, Any]:
         """Strict JSON data, in which an SQNR that is not finite is a string."""
