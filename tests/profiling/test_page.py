@@ -97,3 +97,16 @@ def test_the_saved_page_opens_by_itself_with_no_report(hostile, browse):
     assert '<span class="name">&lt;script&gt;</span>' in document
     assert "No layer's error was measured" in document
     assert not re.search(r"https?:|url\(|@import", document)
+
+
+def test_advice_and_reasons_are_said_once_and_rows_give_the_number(hostile, browse):
+    advice, seconds = ("Rare.", "Common.", "Common.", ""), (1.0, 2.0, 3.0, 4.0)
+    layers = tuple(
+        replace(layer, advice=text, seconds=time, reason="it is so.")
+        for layer, text, time in zip(hostile.layers, advice, seconds, strict=True)
+    )
+    document = browse(replace(hostile, layers=layers).to_html())
+    shown = re.sub(r' title="[^"]*"', "", document)
+    assert [shown.count(text) for text in ("Common.", "Rare.", "it is so.")] == [1, 1, 1]
+    assert shown.index("Common.") < shown.index("Rare.")
+    assert re.findall(r'class="hint">advice (\d+)<', shown) == ["2", "1", "1"]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _COLUMNS = {
     "#": "The order of the call",
     "Layer": "The module, its op and its kernel",
-    "Precision": "",
+    "Precision": "Point at one for its reason",
     "SQNR dB": "The layer's own error, on the float model's input",
     "M": "Rows",
     "N": "Outputs of a row",
@@ -55,9 +55,10 @@ def as_page(profile: "Profile") -> str:
         tag("p", words.setting(profile), class_="quiet"),
         _figures(profile),
         _section("Where the time goes", _bar(profile.phases, 1), _phase_legend(profile.phases)),
-        _advice(profile),
+        _remarks("What to try", "ol", words.advice(profile)),
         _plots(profile),
         _section("Layers", tag("div", _layer_table(profile), class_="scroll")),
+        _remarks("Why these precisions", "ul", words.reasons(profile)),
         _untimed(profile),
         _notes(profile),
         script,
@@ -127,17 +128,16 @@ def _phase_legend(phases: Mapping[str, float]) -> Element:
     )
 
 
-def _advice(profile: "Profile") -> Element | None:
-    items = [
-        tag("li", text, tag("div", names, class_="quiet")) for names, text in words.advice(profile)
-    ]
-    return _section("What to try", tag("ul", *items, class_="advice")) if items else None
+def _remarks(title: str, kind: str, remarks: Iterable[tuple[str, str]]) -> Element | None:
+    """Each text once, above the names of its layers."""
+    items = [tag("li", text, tag("div", names, class_="quiet")) for names, text in remarks]
+    return _section(title, tag(kind, *items, class_="remarks")) if items else None
 
 
 def _plots(profile: "Profile") -> Element:
     keys = {x.precision: x.precision for x in profile.layers if x.operations}
     if any(layer.saving for layer in profile.layers):
-        keys["effective"] = "Winograd, in effective GOPS (see the notes)"
+        keys["effective"] = "effective GOPS (see the notes)"
     roof = _section("Roofline", roofline(profile), _legend(keys.items()))
     errors = error_by_depth(profile)
     if errors is None:
@@ -155,14 +155,19 @@ def _plots(profile: "Profile") -> Element:
 def _layer_table(profile: "Profile") -> Element:
     headings = (tag("th", tag("button", x), title=tip or None) for x, tip in _COLUMNS.items())
     longest = max((layer.seconds for layer in profile.layers), default=1)
+    tips = {text: number for number, (_, text) in enumerate(words.advice(profile), 1)}
     rows = (
-        _layer_row(number, layer, profile.layer_seconds, longest)
+        _layer_row(number, layer, profile.layer_seconds, longest, tips.get(layer.advice))
         for number, layer in enumerate(profile.layers, 1)
     )
     return tag("table", tag("thead", tag("tr", *headings)), tag("tbody", *rows), id="layers")
 
 
-def _layer_row(number: int, layer: "LayerProfile", total: float, longest: float) -> Element:
+def _layer_row(
+    number: int, layer: "LayerProfile", total: float, longest: float, tip: int | None
+) -> Element:
+    """`tip` is the number of its advice in the list of what to try."""
+
     def cell(key: float | None, *content: Element | str) -> Element:
         order = None if key is None or math.isnan(key) else float(max(-1e30, min(key, 1e30)))
         return tag("td", *content, data_key=order)
@@ -173,12 +178,12 @@ def _layer_row(number: int, layer: "LayerProfile", total: float, longest: float)
     about = f"{layer.op} \N{MIDDLE DOT} {layer.kernel}"
     if layer.slow_tile_share >= 0.005:
         about += f" \N{MIDDLE DOT} {percent(layer.slow_tile_share)} of tiles in 32 bits"
+    hint = tag("span", f"advice {tip}", class_="hint", title=layer.advice) if tip else None
     name = tag(
         "td",
-        tag("span", words.shown_name(layer.name), class_="name"),
+        _breakable_name(layer.name),
+        hint,
         tag("div", about, class_="quiet"),
-        tag("div", layer.reason, class_="quiet") if layer.reason not in layer.advice else None,
-        tag("div", layer.advice, class_="hint") if layer.advice else None,
         class_="words",
     )
     sizes = zip((layer.m, layer.n, layer.k), words.sizes(layer), strict=True)
@@ -187,7 +192,7 @@ def _layer_row(number: int, layer: "LayerProfile", total: float, longest: float)
         "tr",
         cell(number, str(number)),
         name,
-        tag("td", _chip(layer.precision), class_="words"),
+        tag("td", _chip(layer.precision), class_="words", title=layer.reason or None),
         cell(layer.sqnr_db, _decibels(layer.sqnr_db)),
         *(cell(size, text) for size, text in sizes),
         scaled(layer.seconds, 1e6),
@@ -203,6 +208,13 @@ def _layer_row(number: int, layer: "LayerProfile", total: float, longest: float)
         scaled(layer.packing_seconds or None, 1e6),
         data_layer=layer.name,
     )
+
+
+def _breakable_name(name: str) -> Element:
+    """A long one wraps after a dot, and not inside a word."""
+    *parents, last = words.shown_name(name).split(".")
+    pieces = (piece for parent in parents for piece in (f"{parent}.", tag("wbr")))
+    return tag("span", *pieces, last, class_="name")
 
 
 def _chip(precision: str) -> Element:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from octavo.program.plain_text import printable
@@ -77,10 +77,21 @@ def totals(profile: "Profile") -> str:
 
 def advice(profile: "Profile") -> list[tuple[str, str]]:
     """Each piece of advice once, with its layers. The one that covers most time is first."""
+    return _said_once(profile, lambda layer: layer.advice)
+
+
+def reasons(profile: "Profile") -> list[tuple[str, str]]:
+    """The same for the reasons of their precisions that no advice repeats."""
+    return _said_once(
+        profile, lambda x: "" if x.reason in x.advice else f"In {x.precision}: {x.reason}"
+    )
+
+
+def _said_once(profile: "Profile", say: Callable[["LayerProfile"], str]) -> list[tuple[str, str]]:
     groups = defaultdict(list)
     for layer in sorted(profile.layers, key=lambda layer: -layer.seconds):
-        if layer.advice:
-            groups[layer.advice].append(layer)
+        if text := say(layer):
+            groups[text].append(layer)
     ranked = sorted(groups.items(), key=lambda item: -_seconds(item[1]))
     return [
         (f"{_names(layers)} ({percent(_seconds(layers) / profile.layer_seconds)})", text)
