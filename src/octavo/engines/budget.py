@@ -11,9 +11,11 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import assert_never
 
 from octavo.engines.resources import usable_memory
 from octavo.errors import OctavoError
+from octavo.program.analysis import gemm_sizes
 from octavo.program.dims import Shape, Sizes, evaluate
 from octavo.program.program import Program
 from octavo.program.steps import (
@@ -26,6 +28,7 @@ from octavo.program.steps import (
     Scatter,
     Step,
     expressions,
+    writes,
 )
 
 _FREE_OPERATIONS, _FREE_BYTES, _PER_PAIR = 2**32, 2**30, 64
@@ -89,21 +92,16 @@ def _operations(step: Step, program: Program) -> list[tuple[Shape, int]]:
     match step:
         case Loop():
             return [(step.shape, nodes)]
-        case Product():
-            return [(step.store.view.shape, program.constants[step.weight][0].size + nodes)]
+        case Product() | MatMul() | Attention() | Recurrence():
+            rows, n, k = gemm_sizes(step, program.constants)
+            return [((*rows, n, k), 1), (writes(step)[0].shape, nodes)]
         case Pool():
             shape = step.store.view.shape
             return [((*shape, *step.window.kernel), 1), (shape, nodes)]
-        case MatMul():
-            return [((*step.output.shape, step.left.shape[-1]), 1)]
-        case Attention():
-            *rows, width = step.output.shape
-            keys, depth = step.key.shape[-2:]
-            return [((*rows, keys, depth + width), 1)]
-        case Recurrence():
-            return [(step.stores[0].view.shape, len(program.constants[step.weight]) + nodes)]
         case Scatter():
             return [(step.index.shape, 1)]
+        case _:
+            assert_never(step)
 
 
 def _total(terms: Iterable[tuple[Shape, int]], sizes: Sizes) -> int:

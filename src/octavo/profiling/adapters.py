@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import assert_never
 
 import numpy as np
 
@@ -15,7 +16,18 @@ from octavo.program.builder import ProgramBuilder
 from octavo.program.dims import symbol
 from octavo.program.expr import total
 from octavo.program.interface import Input
-from octavo.program.steps import Loop, MatMul, Product, Step, Store, expressions
+from octavo.program.steps import (
+    Attention,
+    Loop,
+    MatMul,
+    Pool,
+    Product,
+    Recurrence,
+    Scatter,
+    Step,
+    Store,
+    expressions,
+)
 from octavo.report.profile import Machine
 
 HOW_ADAPTERS_ARE_TIMED = (
@@ -47,9 +59,16 @@ class AdapterTimer:
 
 
 def _phase(step: Step) -> str:
-    if isinstance(step, Loop) and any(node.op == "check_number" for node in expressions(step)):
-        return "pack"
-    return "gemm" if isinstance(step, Product | MatMul) else "other"
+    match step:
+        case Loop():
+            quantizes = any(node.op == "check_number" for node in expressions(step))
+            return "pack" if quantizes else "other"
+        case Product() | MatMul():
+            return "gemm"
+        case Pool() | Attention() | Recurrence() | Scatter():
+            return "other"
+        case _:
+            assert_never(step)
 
 
 @functools.cache

@@ -4,7 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import assert_never
 
+from octavo.program.analysis import gemm_sizes
 from octavo.program.dims import Dim, Shape
 from octavo.program.expr import OPS, REDUCTIONS, ROW_OPS, varying
 from octavo.program.program import Buffer, Program
@@ -15,6 +17,7 @@ from octavo.program.steps import (
     Pool,
     Product,
     Recurrence,
+    Scatter,
     Step,
     expressions,
     reads,
@@ -65,27 +68,25 @@ class WorkCounter:
     def _arithmetic(self, step: Step) -> Work:
         match step:
             case Product():
-                weight, rows = self.constants[step.weight], step.store.view.shape[:-1]
-                floats = "float" if weight.dtype.kind == "f" else "weight-int8"
+                floats = "float" if self.constants[step.weight].dtype.kind == "f" else "weight-int8"
                 precision = _PRECISIONS.get(step.input.dtype, floats)
-                work = _matrices(self._elements(rows), len(weight), weight[0].size, precision)
-                return replace(work, density=step.density)
-            case MatMul():
-                rows, columns = step.output.shape[:-1], self.size(step.output.shape[-1])
-                return _matrices(self._elements(rows), columns, self.size(step.left.shape[-1]))
-            case Attention():  # The scores and the weighted sum, as one product.
-                rows, keys = step.output.shape[:-1], self.size(step.key.shape[-2])
-                depth = self.size(step.key.shape[-1] + step.value.shape[-1])
-                return _matrices(self._elements(rows), keys, depth)
-            case Recurrence():
-                rows = step.stores[0].view.shape[:-1]
-                return _matrices(self._elements(rows), *self.constants[step.weight].shape)
+                return replace(self._matrices(step), precision=precision, density=step.density)
+            case MatMul() | Attention() | Recurrence():
+                return self._matrices(step)
             case Pool():
                 taps = self._elements((*step.store.view.shape, *step.window.kernel))
                 return Work(_PRECISIONS.get(step.input.dtype, "float"), taps)
             case Loop():
                 return Work(operations=self._elements(step.shape) * _operations_per_element(step))
-        return Work()
+            case Scatter():  # Moving the values is what takes its time.
+                return Work()
+            case _:
+                assert_never(step)
+
+    def _matrices(self, step: Product | MatMul | Attention | Recurrence) -> Work:
+        sizes = gemm_sizes(step, self.constants)
+        m, n, k = self._elements(sizes.rows), self.size(sizes.n), self.size(sizes.k)
+        return Work(operations=2 * m * n * k, m=m, n=n, k=k)
 
     def _touched(self, step: Step) -> Counter[str]:
         """Bytes of each buffer. A gather reads one element of its table for each result."""
@@ -111,10 +112,6 @@ class WorkCounter:
     def _distinct(self, view: View) -> int:
         axes = zip(view.shape, view.strides, strict=True)
         return self._elements(tuple(size for size, stride in axes if stride != 0))
-
-
-def _matrices(m: int, n: int, k: int, precision: str = "float") -> Work:
-    return Work(precision, 2 * m * n * k, m, n, k)
 
 
 def _operations_per_element(loop: Loop) -> int:

@@ -6,7 +6,7 @@ elsewhere an engine may compute as usual, or else store zeros (a Loop) or nothin
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias, assert_never
 
 from octavo.program.cached import cached_property
 from octavo.program.dims import Shape
@@ -183,15 +183,27 @@ def padding_mask(step: Attention) -> View | None:
 
 
 def stores(step: Step) -> tuple[Store, ...]:
-    if isinstance(step, Loop | Recurrence):
-        return step.stores
-    return (step.store,) if isinstance(step, Product | Pool) else ()
+    match step:
+        case Loop() | Recurrence():
+            return step.stores
+        case Product() | Pool():
+            return (step.store,)
+        case MatMul() | Attention() | Scatter():
+            return ()
+        case _:
+            assert_never(step)
 
 
 def with_stores(step: Step, new: Sequence[Store]) -> Step:
-    if isinstance(step, Loop | Recurrence):
-        return replace(step, stores=tuple(new))
-    return replace(step, store=new[0]) if isinstance(step, Product | Pool) else step
+    match step:
+        case Loop() | Recurrence():
+            return replace(step, stores=tuple(new))
+        case Product() | Pool():
+            return replace(step, store=new[0])
+        case MatMul() | Attention() | Scatter():
+            return step
+        case _:
+            assert_never(step)
 
 
 def with_values(step: Step, values: Sequence[Expr]) -> Step:

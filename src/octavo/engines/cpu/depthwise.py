@@ -23,10 +23,6 @@ _TOGETHER = 4
 _MOST_UNROLLED_TAPS = 49
 
 
-def is_depthwise(step: Product) -> bool:
-    return step.groups == step.input.shape[-1] == step.store.view.shape[1] != 1
-
-
 def depthwise_kernel(step: Product, shop: Workshop, index: int) -> Kernel:
     k = Kernel("depthwise", shop, index)
     taps, weight = _Taps(step), shop.constants[step.weight].reshape(step.groups, -1)

@@ -14,6 +14,7 @@ from octavo.engines.cpu.self_test import passes_self_test
 from octavo.engines.cpu.workspace import Workspace
 from octavo.engines.engine import Engine, Shapes
 from octavo.engines.faults import failed_check
+from octavo.engines.plan_cache import PlanCache
 from octavo.errors import OctavoError
 from octavo.program.program import Program
 
@@ -40,7 +41,7 @@ class CpuEngine(Engine):
             raise OctavoError(
                 "The model's weights need more memory than is free. Free some, and load it again."
             ) from error
-        self._plans: dict[Shapes, Plan] = {}
+        self._plans: PlanCache[Plan] = PlanCache(_MOST_PLANS)
         self._idle: list[Workspace] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,7 +49,7 @@ class CpuEngine(Engine):
 
     def __copy__(self) -> "CpuEngine":
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _plans={}, _idle=[])
+        vars(twin).update(vars(self), _plans=PlanCache(_MOST_PLANS), _idle=[])
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CpuEngine":
@@ -66,11 +67,7 @@ class CpuEngine(Engine):
 
     def _execute(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         shapes = tuple([array.shape for array in inputs])
-        plan = self._plans.get(shapes)
-        if plan is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[shapes] = self.plan(shapes)
+        plan = self._plans.get(shapes) or self._plans.add(shapes, self.plan(shapes))
         try:
             workspace = self._idle.pop()
         except IndexError:

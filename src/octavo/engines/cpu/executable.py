@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import numpy as np
 
@@ -39,7 +39,17 @@ from octavo.engines.cpu.twins import pattern
 from octavo.engines.slots import assign_slots, filled_buffers
 from octavo.program.dims import Dim, Sizes, evaluate
 from octavo.program.program import Program, input_buffer
-from octavo.program.steps import Attention, Loop, MatMul, Pool, Recurrence, Scatter, Step, reads
+from octavo.program.steps import (
+    Attention,
+    Loop,
+    MatMul,
+    Pool,
+    Product,
+    Recurrence,
+    Scatter,
+    Step,
+    reads,
+)
 from octavo.program.stored import StoredConstants
 from octavo.program.verify import extent
 
@@ -62,7 +72,10 @@ def generate(step: Step, shop: Workshop, index: int) -> Kernel:
             return scatter_kernel(step, shop, index)
         case Recurrence():
             return recurrence_kernel(step, shop, index)
-    return product_kernel(step, shop, index)
+        case Product():
+            return product_kernel(step, shop, index)
+        case _:
+            assert_never(step)
 
 
 class KernelFacts(NamedTuple):

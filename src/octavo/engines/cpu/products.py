@@ -1,11 +1,12 @@
 """Chooses the kernel of a Product, by a fixed model of their times. All give the same sums."""
 
-from octavo.engines.cpu.depthwise import depthwise_kernel, is_depthwise
+from octavo.engines.cpu.depthwise import depthwise_kernel
 from octavo.engines.cpu.gemm import gemm_kernel
 from octavo.engines.cpu.kernel import Kernel, Workshop
 from octavo.engines.cpu.sparse import sparse_kernel, sparse_time
 from octavo.engines.cpu.stem import stem_kernel, stem_time
 from octavo.engines.cpu.winograd import winograd_kernel, winograd_time
+from octavo.program.analysis import is_depthwise
 from octavo.program.steps import Product
 
 

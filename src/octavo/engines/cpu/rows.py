@@ -25,6 +25,7 @@ from octavo.engines.cpu.primitives import (
 from octavo.engines.cpu.rare_arms import rare_arms
 from octavo.engines.cpu.strips import CHUNK, Chunk, Strip, for_chunks, view_strip
 from octavo.engines.cpu.tallies import add_clipping
+from octavo.program.analysis import reduction_levels
 from octavo.program.dims import Dim, ceil_divide
 from octavo.program.expr import CHECKS, REDUCTIONS, SCANS, Expr, nodes, varying
 from octavo.program.steps import Store
@@ -107,10 +108,7 @@ class _Writer:
         self.varying = varying(values, axis)
         self.rare_arms = rare_arms(values, self.varying)
         self.put_off = {node for arm in self.rare_arms.values() for node in arm}
-        self.levels: dict[Expr, int] = {}
-        for node in self.numbers:
-            behind = max((self.levels[arg] for arg in node.args), default=0)
-            self.levels[node] = behind + (node.op in REDUCTIONS)
+        self.levels = reduction_levels(self.numbers)
         self.room = ceil_divide(rows.longest, CHUNK) * CHUNK
         self.kept: dict[Expr, Value] = {}  # Scratch memory for a scalar or a row, in each slot.
 

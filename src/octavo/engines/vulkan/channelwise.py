@@ -18,10 +18,6 @@ _MOST_UNROLLED, _MOST_ALONE = 9, 1024  # Taps.
 _QUAD_BYTES = 16
 
 
-def is_depthwise(step: Product) -> bool:
-    return 1 < step.groups == step.input.shape[-1] == step.store.view.shape[-1]
-
-
 class _PoolMaximum(Fold):
     def combine(self, total: str, value: str) -> str:
         larger = super().combine(total, value)

@@ -7,6 +7,7 @@ import numpy as np
 
 from octavo.engines.engine import Engine, Shapes
 from octavo.engines.faults import failed_check
+from octavo.engines.plan_cache import PlanCache
 from octavo.engines.vulkan.arrays import DeviceArray
 from octavo.engines.vulkan.device import OutOfMemory, open_device
 from octavo.engines.vulkan.executable import Executable, Plan
@@ -37,7 +38,7 @@ class VulkanEngine(Engine):
         super().__init__(program := without_float64(program))
         self.device = open_device(device)
         self.adapter, self._settings = self.device.adapter, (device, exact, tuning)
-        self._plans: dict[Shapes, Plan] = {}
+        self._plans: PlanCache[Plan] = PlanCache(_MOST_PLANS)
         with self.device.in_use():
             self.executable = Executable(program, self.device, tuning or self.adapter.tuning, exact)
             self._workspace = Workspace(self.executable)
@@ -47,10 +48,8 @@ class VulkanEngine(Engine):
 
     def plan(self, shapes: Shapes) -> Plan:
         if shapes not in self._plans:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-                self._workspace.forget()
-            self._plans[shapes] = self.executable.plan(self.sizes(shapes), self.budget)
+            plan = self.executable.plan(self.sizes(shapes), self.budget)
+            self._plans.add(shapes, plan, on_clear=self._workspace.forget)
         return self._plans[shapes]
 
     def _alike(self, program: Program) -> "VulkanEngine":

@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
-from octavo.engines.vulkan.channelwise import channelwise_kernel, is_depthwise
+from octavo.engines.vulkan.channelwise import channelwise_kernel
 from octavo.engines.vulkan.loops import loop_kernels
 from octavo.engines.vulkan.matmuls import attention_steps, matmul_kernel
 from octavo.engines.vulkan.products import product_kernel
 from octavo.engines.vulkan.recurrence import recurrence_kernel
 from octavo.engines.vulkan.scatter import scatter_kernels
 from octavo.engines.vulkan.shader import Kernel, Workshop
+from octavo.program.analysis import is_depthwise, needed_steps
 from octavo.program.dims import Dim
 from octavo.program.expr import Expr, load, rewrite
 from octavo.program.program import Program
@@ -27,10 +28,8 @@ from octavo.program.steps import (
     Store,
     expressions,
     has_tally,
-    reads,
     stores,
     with_values,
-    writes,
 )
 from octavo.program.verify import extent
 from octavo.program.views import View, dense
@@ -51,19 +50,16 @@ class Launch(NamedTuple):
 
 def generate(program: Program, shop: Workshop, most_operands: int) -> list[Launch]:
     """Every row is computed, so the steps that only mark the live ones are dropped."""
-    needed: set[str | None] = {output.buffer for output in program.outputs}
-    kept = []
-    for number, step in reversed(list(enumerate(program.steps))):
-        # A step that is always empty never runs, and its sizes are not verified.
-        is_needed = has_tally(step) or any(view.buffer in needed for view in writes(step))
-        if extent(step) != 0 and is_needed:
-            if isinstance(step, Loop | Product | Attention):
-                step = replace(step, live=None)
-            needed.update(view.buffer for view in reads(step))
-            kept.append((number, step))
+    # A step that is always empty never runs, and its sizes are not verified.
+    running = [
+        (number, replace(step, live=None) if isinstance(step, Loop | Product | Attention) else step)
+        for number, step in enumerate(program.steps)
+        if extent(step) != 0
+    ]
+    kept = needed_steps([step for _, step in running], (x.buffer for x in program.outputs))
     return [
         Launch(shop.step, extent(whole), *_rounds_and_stages(step, shop))
-        for shop.step, whole in reversed(kept)
+        for shop.step, whole in (running[index] for index in kept)
         for step in _within_bindings(whole, shop, most_operands)
     ]
 
@@ -81,9 +77,14 @@ def _rounds_and_stages(step: Step, shop: Workshop) -> tuple[Dim, list[list[Kerne
             return rounds, [x for part in parts for x in _rounds_and_stages(part, shop)[1]]
         case MatMul():
             return 1, [[matmul_kernel(step, shop, tile) for tile in shop.tuning.tiles]]
-    if isinstance(step, Pool) or is_depthwise(step):
-        return 1, [[channelwise_kernel(step, shop)]]
-    return 1, [[product_kernel(step, shop, tile) for tile in shop.tuning.tiles]]
+        case Pool():
+            return 1, [[channelwise_kernel(step, shop)]]
+        case Product() if is_depthwise(step):
+            return 1, [[channelwise_kernel(step, shop)]]
+        case Product():
+            return 1, [[product_kernel(step, shop, tile) for tile in shop.tuning.tiles]]
+        case _:
+            assert_never(step)
 
 
 def _within_bindings(step: Step, shop: Workshop, most: int) -> Iterator[Step]:

@@ -13,6 +13,7 @@ from octavo.engines.vulkan.expressions import Element, Expressions
 from octavo.engines.vulkan.primitives import primitive
 from octavo.engines.vulkan.shader import RUN, Kernel, Workshop
 from octavo.engines.vulkan.teams import Fold, Team, adder, team_size
+from octavo.program.analysis import reduction_levels
 from octavo.program.dims import Dim, ceil_divide, product
 from octavo.program.expr import HADAMARD_BLOCK, REDUCTIONS, SCANS, Expr, nodes, varying
 from octavo.program.steps import Loop, expressions
@@ -48,10 +49,7 @@ class _Rows:
         self.row = k.unravel(self.team.item, outer)
         self.varying = varying([each.value for each in step.stores], len(outer))
         self.steady = Element(self.expressions, [*self.row, 0], self.team.valid)
-        levels: dict[Expr, int] = {}
-        for node in nodes(roots, stored.__contains__):
-            behind = max((levels.get(x, 0) for x in node.args), default=0)
-            levels[node] = behind + (node.op in REDUCTIONS)
+        levels = reduction_levels(nodes(roots, stored.__contains__))
         for level in range(1, max(levels.values()) + 1):
             self.reduce(
                 [node for node, x in levels.items() if node.op in REDUCTIONS and x == level]
