@@ -5,6 +5,7 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 import octavo
+from octavo.graph.capture import tracing
 from octavo.graph.capture.subject import plain_inference
 from octavo.interop.torch_compile import backend
 
@@ -234,3 +236,14 @@ def test_a_model_that_seeds_its_own_noise_keeps_that_noise():
 
     model = Model(body, first=nn.Linear(16, 16))
     assert_near(octavo.quantize(model, batches(8, 16)), model, torch.randn(8, 16))
+
+
+def test_a_pytorch_without_the_private_names_still_quantizes(monkeypatch):
+    monkeypatch.setattr(tracing, "import_module", lambda name: SimpleNamespace())
+    for name in ("_symbolic_trace", "traceback"):
+        monkeypatch.setattr(tracing, name, SimpleNamespace())
+    model, before = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Linear(6, 6)), (settings(), patched())
+    fast = octavo.quantize(model, batches(4, 3, 8, 8))
+    assert fast.program
+    assert_near(fast, model, torch.randn(2, 3, 11, 8))
+    assert (settings(), patched()) == before

@@ -11,7 +11,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from importlib import import_module
 from types import FunctionType, SimpleNamespace
@@ -34,7 +34,7 @@ def quiet() -> Iterator[None]:
     with without_warnings(), repeatable_noise(), unwatched():
         with _turn:  # Threads that import Dynamo at once can each find it half loaded.
             dynamo = import_module("torch._dynamo.convert_frame")
-        with dynamo.compile_lock, _tracing:
+        with getattr(dynamo, "compile_lock", _turn), _tracing:
             yield
 
 
@@ -44,43 +44,62 @@ def is_tracing() -> bool:
 
 @contextmanager
 def _confined() -> Iterator[None]:
-    export = import_module("torch.export._trace")
-    patch_method, select_backend = _symbolic_trace._Patcher.patch_method, _select_conv_backend()
-
-    def patch_for_this_thread(
-        patcher: Any, cls: type, name: str, new: Callable[..., Any], deduplicate: bool = True
-    ) -> None:
-        patch_method(patcher, cls, name, _tracing.either(new, getattr(cls, name)), deduplicate)
-
-    overrides: list[tuple[Any, str, Callable[..., Any]]] = [
-        (_symbolic_trace._Patcher, "patch_method", patch_for_this_thread),
-        (_symbolic_trace.Tracer, "trace", _with_own_globals(_symbolic_trace.Tracer.trace)),
-        (_symbolic_trace, "is_fx_tracing", lambda: True),
-        (export, "_compiling_state_context", _compiling),
-        (
-            export,
-            "_override_builtin_ops",
-            partial(_symbolic_builtins, export._override_builtin_ops),
-        ),
-        (export, "_ignore_backend_decomps", nullcontext),
-        (torch._C, "_get_mkldnn_enabled", lambda: False),
-        (torch._C, "_select_conv_backend", select_backend),
-        (torch.autograd, "detect_anomaly", lambda **_: nullcontext()),
-        (logging.Logger, "handle", do_nothing),
-    ]
-    # An fx Interpreter in another thread would write its node's meta over that of the trace.
-    set_meta = _tracing.either(traceback.set_current_meta, lambda *_, **__: nullcontext())
-    silent_print = _tracing.either(do_nothing, print)
+    """The parts use private names. One that this PyTorch lacks leaves export's own way in place."""
     with ExitStack() as stack:
-        for override in overrides:
-            stack.enter_context(_tracing.override(*override))
-        stack.enter_context(replaced(traceback, "set_current_meta", set_meta))
-        stack.enter_context(_without_recompiling())
-        stack.enter_context(patch.object(export, "print", silent_print, create=True))
+        for part in _PARTS:
+            with suppress(AttributeError, ImportError):
+                stack.enter_context(part())
         yield
 
 
 _tracing = Scope(_confined)
+
+
+def _export() -> Any:
+    return import_module("torch.export._trace")
+
+
+def _own_patches() -> AbstractContextManager[None]:
+    patch_method = _symbolic_trace._Patcher.patch_method
+
+    def for_this_thread(
+        patcher: Any, cls: type, name: str, new: Callable[..., Any], *rest: Any, **options: Any
+    ) -> None:
+        patch_method(patcher, cls, name, _tracing.either(new, getattr(cls, name)), *rest, **options)
+
+    return _tracing.override(_symbolic_trace._Patcher, "patch_method", for_this_thread)
+
+
+@contextmanager
+def _own_tracing_flag() -> Iterator[None]:
+    """Where fx keeps it in a global variable."""
+    tracer = _symbolic_trace.Tracer
+    with (
+        _tracing.override(_symbolic_trace, "is_fx_tracing", lambda: True),
+        _tracing.override(tracer, "trace", _with_own_globals(tracer.trace)),
+    ):
+        yield
+
+
+def _own_builtins() -> AbstractContextManager[None]:
+    symbolic = partial(_symbolic_builtins, _export()._override_builtin_ops)
+    return _tracing.override(_export(), "_override_builtin_ops", symbolic)
+
+
+@contextmanager
+def _own_backends() -> Iterator[None]:
+    with (
+        _tracing.override(torch._C, "_get_mkldnn_enabled", lambda: False),
+        _tracing.override(torch._C, "_select_conv_backend", _select_conv_backend()),
+        _tracing.override(_export(), "_ignore_backend_decomps", nullcontext),
+    ):
+        yield
+
+
+def _own_meta() -> AbstractContextManager[None]:
+    """An fx Interpreter in another thread would write its node's meta over that of the trace."""
+    set_meta = _tracing.either(traceback.set_current_meta, lambda *_, **__: nullcontext())
+    return replaced(traceback, "set_current_meta", set_meta)
 
 
 def _with_own_globals(function: Any, **changed: Any) -> Callable[..., Any]:
@@ -127,7 +146,9 @@ def _without_recompiling() -> AbstractContextManager[None]:
     eagerly = FrameExecStrategy(FrameAction.SKIP, FrameAction.RUN_ONLY)
 
     def call(self: Any, frame: Any, cache_entry: Any, *args: Any, **kwargs: Any) -> Any:
-        is_fullgraph = getattr(self._torchdynamo_orig_backend, "_one_graph", False)
+        is_fullgraph = getattr(
+            getattr(self, "_torchdynamo_orig_backend", None), "_one_graph", False
+        )
         if cache_entry is None or is_fullgraph or is_tracing():
             return convert(self, frame, cache_entry, *args, **kwargs)
         return ConvertFrameReturn(eagerly, apply_to_code=False)
@@ -137,12 +158,27 @@ def _without_recompiling() -> AbstractContextManager[None]:
 
 def _select_conv_backend() -> Callable[..., Any]:
     """With oneDNN on, choosing a kernel tests the sizes. On the meta device it only checks them."""
-    fake_tensor = import_module("torch._subclasses.fake_tensor")
+    on_meta = import_module("torch._subclasses.fake_tensor").in_kernel_invocation_manager
     select = torch._C._select_conv_backend
+    slow = torch._C._ConvBackend.Slow2d  # type: ignore[attr-defined]
 
     def plain(x: Any, *args: Any, **kwargs: Any) -> Any:
-        with fake_tensor.in_kernel_invocation_manager(x.fake_mode):
+        with on_meta(x.fake_mode):
             select(x, *args, **kwargs)
-        return torch._C._ConvBackend.Slow2d  # type: ignore[attr-defined]
+        return slow
 
     return plain
+
+
+_PARTS: tuple[Callable[[], AbstractContextManager[Any]], ...] = (
+    _own_patches,
+    _own_tracing_flag,
+    _own_builtins,
+    _own_backends,
+    _own_meta,
+    _without_recompiling,
+    lambda: _tracing.override(_export(), "_compiling_state_context", _compiling),
+    lambda: _tracing.override(torch.autograd, "detect_anomaly", lambda **_: nullcontext()),
+    lambda: _tracing.override(logging.Logger, "handle", do_nothing),
+    lambda: patch.object(_export(), "print", _tracing.either(do_nothing, print), create=True),
+)
