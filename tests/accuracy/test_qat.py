@@ -158,3 +158,20 @@ def test_misuse_is_explained():
     ):
         with pytest.raises(octavo.OctavoError, match=cause):
             call()
+
+
+def test_an_attribute_or_a_hook_that_the_graph_would_ignore_is_refused():
+    model = with_linear(lambda m, x: m.first(x) * m.gain + m.shifts[0], gain=2.0, shifts=[1.0])
+    trainable, x = octavo.prepare_qat(model, torch.randn(4, 16)), torch.randn(4, 16)
+    for each in (trainable, copy.deepcopy(trainable)):
+        for name, value in (("gain", 3.0), ("first", nn.Identity())):
+            with pytest.raises(octavo.OctavoError, match=f"{name} cannot change"):
+                setattr(each, name, value)
+    trainable.gain, trainable.epoch = 2.0, 1
+    hook = trainable.register_forward_hook(lambda *seen: 2 * seen[-1])
+    with hook, pytest.raises(octavo.OctavoError, match="has a hook"):
+        octavo.convert(trainable)
+    trainable.shifts[0] = 5.0
+    for use in (lambda: trainable(x), lambda: octavo.convert(trainable)):
+        with pytest.raises(octavo.OctavoError, match="shifts cannot change"):
+            use()

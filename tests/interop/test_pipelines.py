@@ -10,6 +10,7 @@ from transformers import pipeline
 
 import octavo
 from benchmarks.tasks import synthetic_image
+from octavo.api.hosts import open_host
 
 UNSEEN = ["bad film very good", "film", "good " * 30]
 
@@ -119,3 +120,13 @@ def test_generating_is_refused():
         pipeline("text-generation", fast, tokenizer=tokenizer())("good")
     with pytest.raises(octavo.OctavoError, match="key-value cache"):
         octavo.quantize(pipeline("text-generation", model, tokenizer=tokenizer()), TEXTS)
+
+
+def test_calls_from_elsewhere_are_not_taken_for_calibration(classifier):
+    class Busy(transformers.TextClassificationPipeline):
+        def preprocess(self, *args, **kwargs):
+            classifier[0](input_ids=torch.zeros(5, 3, dtype=torch.int64))
+            return super().preprocess(*args, **kwargs)
+
+    hosted = open_host(Busy(model=classifier[0], tokenizer=tokenizer()), UNSEEN)
+    assert [len(call.kwargs["input_ids"]) for call in hosted.batches] == [1] * len(UNSEEN)

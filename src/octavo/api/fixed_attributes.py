@@ -1,10 +1,15 @@
-"""Refuse changes to those attributes of a quantized model that came from the float one."""
+"""Refuse changes to the attributes that a quantized or trainable model has from the float one."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from inspect import signature
 from typing import Any
 
+from torch import nn
+
 from octavo.errors import OctavoError
+from octavo.graph.capture.calls import with_signature
 from octavo.graph.capture.traits import is_instance, is_plain
 
 # What pipelines and other code around a Hugging Face model read, and its forward does not.
@@ -20,6 +25,7 @@ _DESCRIPTIVE = {
     "task_specific_params",
     "tokenizer_class",
     "transformers_version",
+    "use_cache",  # A Trainer sets it. No graph keeps a cache.
 }
 
 
@@ -62,6 +68,50 @@ class FixedAttributes:
         return contents
 
 
+class SealedModule(nn.Module):
+    """A module around a graph, which would not follow a change to the float model's attributes."""
+
+    _fixed: FixedAttributes
+
+    def _fix_attributes(self, names: Iterable[str], free: Iterable[str]) -> None:
+        """Those that it has, and these that it must not get."""
+        own = {*free, *dir(nn.Module()), *dir(type(self))}
+        vars(self)["_fixed"] = FixedAttributes(self, {*names, *vars(self)} - own)
+        forward = partial(_checked, self._fixed, self.forward)
+        self.forward = with_signature(forward, signature(self.forward))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._check_free(name, value)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._check_free(name)
+        super().__delattr__(name)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._check_free(name)
+        super().add_module(name, module)
+
+    def register_buffer(self, name: str, *args: Any, **kwargs: Any) -> None:
+        self._check_free(name)
+        super().register_buffer(name, *args, **kwargs)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._check_free(name)
+        super().register_parameter(name, param)
+
+    def _check_free(self, name: str, value: Any = ...) -> None:
+        if fixed := vars(self).get("_fixed"):
+            fixed.check_setting(self, name, value)
+
+
+def _checked(
+    fixed: FixedAttributes, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    fixed.check_contents()
+    return forward(*args, **kwargs)
+
+
 def _configs(path: str, config: Any) -> Iterator[tuple[str, Any]]:
     if hasattr(config, "__dict__"):
         yield path, config
@@ -81,6 +131,6 @@ def _same(old: Any, new: Any) -> bool:
 
 def _refusal(name: str) -> OctavoError:
     return OctavoError(
-        f"{name} cannot change on a quantized model, whose kernels were made with the value that "
+        f"{name} cannot change on a quantized model, whose graph was made with the value that "
         "it had. Set it on the float model, and quantize again."
     )

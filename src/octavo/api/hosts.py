@@ -89,18 +89,22 @@ def _pipeline_calls(pipeline: Any, samples: Any) -> Iterator[Call]:
             f"The {type(pipeline).__name__} generates, and a quantized model keeps no key-value "
             "cache to do that with. Quantize the parts that run once, such as an encoder."
         )
+    calls: list[Call] = []
+
+    def record(_: nn.Module, args: Any, kwargs: Any) -> None:
+        calls.append(Call(args, dict(kwargs)).copy())
+
+    # A pipeline counts its calls, and other threads may be calling its model.
+    twin = copy.copy(pipeline)
+    twin.model = copy_module(pipeline.model, share_parameters=True)
+    twin.model.register_forward_pre_hook(record, with_kwargs=True)
     for sample in chain.from_iterable(_in_batches(samples)):
-        calls: list[Call] = []
-
-        def record(_: nn.Module, args: Any, kwargs: Any, calls: list[Call] = calls) -> None:
-            calls.append(Call(args, dict(kwargs)).copy())
-
-        with pipeline.model.register_forward_pre_hook(record, with_kwargs=True):
-            try:
-                copy.copy(pipeline)(sample)  # A pipeline counts its calls.
-            except Exception as error:
-                raise _refusal(pipeline, sample, error) from error
+        try:
+            copy.copy(twin)(sample)
+        except Exception as error:
+            raise _refusal(pipeline, sample, error) from error
         yield from calls
+        calls.clear()
 
 
 def _pipeline_around(pipeline: Any, fast: QuantizedModel) -> Any:

@@ -4,15 +4,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
-from inspect import signature
 from typing import Any, NoReturn, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from octavo.api.assembly import Assembly
-from octavo.api.fixed_attributes import FixedAttributes
+from octavo.api.fixed_attributes import SealedModule
 from octavo.api.lowered import LoweredGraph, ProgramRunner
 from octavo.api.stored_reference import with_reference
 from octavo.errors import OctavoError
@@ -28,7 +26,7 @@ _OWN = ("report", "metadata", "_traits")
 _HOOK_METHODS = ("register_forward_hook", "register_forward_pre_hook")
 
 
-class QuantizedModel(nn.Module):
+class QuantizedModel(SealedModule):
     """Is called like the float model, and gives the same structure and classes back.
 
     `report` says what was done to each layer. It has the float model's `config`, and those of its
@@ -36,7 +34,6 @@ class QuantizedModel(nn.Module):
     """
 
     device = torch.device("cpu")
-    _fixed: FixedAttributes
 
     def __init__(self, body: LoweredGraph | Assembly, report: Report, meta: dict[str, Any]) -> None:
         super().__init__()
@@ -51,10 +48,8 @@ class QuantizedModel(nn.Module):
         return self.body.forward
 
     def _seal(self, names: Iterable[str]) -> None:
-        own = {*_OWN, *dir(nn.Module()), *dir(type(self))}
-        vars(self)["_fixed"] = FixedAttributes(self, {"body", *names, *vars(self)} - own)
-        forward = partial(_checked, self._fixed, self.forward)
-        self.forward = vars(self)["_forward"] = with_signature(forward, signature(self.forward))
+        self._fix_attributes({"body", *names}, free=_OWN)
+        vars(self)["_forward"] = self.forward
         self._refuse_inner_hooks()
 
     def _refuse_inner_hooks(self) -> None:
@@ -67,30 +62,6 @@ class QuantizedModel(nn.Module):
             self._seal(())
         else:
             self._refuse_inner_hooks()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._check_free(name, value)
-        super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        self._check_free(name)
-        super().__delattr__(name)
-
-    def add_module(self, name: str, module: nn.Module | None) -> None:
-        self._check_free(name)
-        super().add_module(name, module)
-
-    def register_buffer(self, name: str, *args: Any, **kwargs: Any) -> None:
-        self._check_free(name)
-        super().register_buffer(name, *args, **kwargs)
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        self._check_free(name)
-        super().register_parameter(name, param)
-
-    def _check_free(self, name: str, value: Any = ...) -> None:
-        if fixed := vars(self).get("_fixed"):
-            fixed.check_setting(self, name, value)
 
     def check_is_all(self) -> None:
         """Raise if its graphs are no longer all that it does, as they must be for a file."""
@@ -157,13 +128,6 @@ class QuantizedModel(nn.Module):
     def __repr__(self) -> str:
         share = self.report.int8_fraction
         return f"QuantizedModel({len(self.report.layers)} layers, {share:.0%} int8)"
-
-
-def _checked(
-    fixed: FixedAttributes, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    fixed.check_contents()
-    return forward(*args, **kwargs)
 
 
 def _refuse_hook(*args: Any, **kwargs: Any) -> NoReturn:

@@ -4,9 +4,11 @@ from collections.abc import Container
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from octavo.accuracy.training_graph import as_trained, measure_anew, trainable_twin
+from octavo.api.fixed_attributes import SealedModule
+from octavo.errors import OctavoError
 from octavo.graph.capture import CapturedGraph
 from octavo.graph.capture.calls import with_signature
 from octavo.graph.capture.inputs import graph_input
@@ -22,7 +24,7 @@ _LOSSES = {f"For{head}": f"For{head}" for head in (*_HEADS, "CausalLM")}
 _LOSSES["LMHeadModel"] = "ForCausalLM"
 
 
-class TrainableModel(nn.Module):
+class TrainableModel(SealedModule):
     """Is called like the float model, and computes what `convert` will make of it.
 
     Its parameters are the weights, with batch norms folded in, and the scales.
@@ -41,9 +43,17 @@ class TrainableModel(nn.Module):
         self.forward = with_signature(self._run, observed.meta["forward"])
         adopt_attributes(self, observed.meta)
         self.train()
+        self._fix_attributes(observed.meta["traits"].names, free=("_observed", "is_measured"))
 
     def observed(self) -> Any:
         """A graph as `prepare` gives, with the weights and scales as they are now."""
+        if fixed := vars(self).get("_fixed"):
+            fixed.check_contents()
+        if self._forward_hooks or self._forward_pre_hooks:
+            raise OctavoError(
+                "The trainable model has a hook, which the converted one would not run. Remove "
+                "it, and set it on the result of convert."
+            )
         with plain_inference():
             return as_trained(vars(self)["_observed"], self.graph)
 
