@@ -10,7 +10,7 @@ import torch
 
 from octavo.lowering.context import Context, lowers
 from octavo.lowering.values import Lazy, Scaled
-from octavo.program import angles, powers
+from octavo.program import angles
 from octavo.program import functions as f
 from octavo.program.dims import is_nonnegative
 from octavo.program.expr import Expr, apply, const, fma, load, maximum, minimum, select
@@ -99,9 +99,6 @@ _FLOAT_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "exp": f.exp,
     "exp2": f.exp2,
     "expm1": f.expm1,
-    "log": powers.logarithm,
-    "log2": lambda x: powers.logarithm(x, 2),
-    "log10": lambda x: powers.logarithm(x, 10),
     "log1p": f.log1p,
     "sqrt": f.sqrt,
     "rsqrt": lambda x: 1.0 / f.sqrt(x),
