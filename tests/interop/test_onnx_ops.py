@@ -85,6 +85,18 @@ def indexing(x):
     ]
 
 
+def missing_values(x):
+    x = torch.where(x < -3, math.nan, x)
+    return [
+        F.max_pool1d(x[:, 0], 3, 2, 1),
+        F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+        F.max_pool3d(x[:, None], 2),
+        x.argmax(),
+        x.argmax(-1),
+        x.argmin(1, keepdim=True),
+    ]
+
+
 def attention(x):
     attend, keep = F.scaled_dot_product_attention, (x[..., :1] > 0) & (x[..., :1].mT > 0)
     return [
@@ -95,7 +107,9 @@ def attention(x):
     ]
 
 
-@pytest.mark.parametrize("function", [windows, arithmetic, wide_floats, indexing, attention])
+@pytest.mark.parametrize(
+    "function", [windows, arithmetic, wide_floats, indexing, missing_values, attention]
+)
 def test_edge_arguments_give_pytorchs_results_at_any_size(function, tmp_path):
     torch.manual_seed(0)
     inputs = [2 * torch.randn(shape) for shape in [(2, 4, 10, 12), (3, 4, 13, 9), (1, 4, 7, 26)]]

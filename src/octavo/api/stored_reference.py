@@ -21,6 +21,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from octavo.errors import OctavoError
+from octavo.graph.nodes import axis_of
+from octavo.graph.watches import ClippingWatch
 from octavo.lowering.lower import RULES
 from octavo.program.program import Program
 
@@ -50,13 +52,23 @@ def with_reference(program: Program, reference: GraphModule) -> Program:
                 arrays[str(places[node])] = np.array(array, order="C")
             return {"constant": array.shape, "held": holder}
         args, kwargs = map_aggregate((node.args, node.kwargs), plain)
-        layout = {_LAYOUT: True} if node.meta.get(_LAYOUT) else {}
-        return {"op": _name(node.target), "args": args, "kwargs": kwargs, **layout}
+        facts: dict[str, Any] = {_LAYOUT: True} if node.meta.get(_LAYOUT) else {}
+        if watch := node.meta.get("clipping"):
+            facts["clipping"] = [*watch, *sample_axis(reference, node)]
+        return {"op": _name(node.target), "args": args, "kwargs": kwargs, **facts}
 
     nodes = [{"name": node.name, **describe(node)} for node in places]
     arrays["graph"] = np.frombuffer(json.dumps(nodes).encode(), np.uint8)
     packed = np.frombuffer(zlib.compress(save(arrays), 1), np.uint8)
     return replace(program, constants={**program.constants, _CONSTANT: packed})
+
+
+def sample_axis(reference: GraphModule, quantize: Node) -> tuple[int | None, int]:
+    """The axis that counts the samples of a watched tensor, and how many axes that has."""
+    if stored := quantize.meta.get("sample_axis"):
+        return stored
+    dims = quantize.all_input_nodes[0].meta.get("dims", ())
+    return axis_of(dims, reference.meta.get("sample_size")), len(dims)
 
 
 def read_reference(program: Program) -> GraphModule:
@@ -122,6 +134,10 @@ def _rebuild(nodes: list[Any], arrays: dict[str, np.ndarray], program: Program) 
             call = _lowered_ops()[data["op"]], tuple(value(data["args"])), kwargs
             node = graph.create_node("call_function", *call, name=data["name"])
             node.meta[_LAYOUT] = _LAYOUT in data
+            if "clipping" in data:
+                allowance, values, axis, rank = data["clipping"]
+                node.meta["clipping"] = ClippingWatch(float(allowance), max(int(values), 1))
+                node.meta["sample_axis"] = axis, int(rank)
         made.append(node)
     return GraphModule(constants, graph)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from octavo.graph.capture.scopes import LocalDispatchMode
 
@@ -20,9 +20,14 @@ _TRUSTING = re.compile("sparse|nested|jagged|ctc_loss|convert_indices|ldl_solve"
 class LegalIndices(LocalDispatchMode):
     """Sees each kernel's own arguments, so it also mends offsets that the model computes."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.changes: list[tuple[Tensor, Tensor]] = []
+        """Each tensor that a kernel was not given, and what it got instead."""
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        if op.namespace != "aten" or _TRUSTING.search(name):
+        if op.namespace not in ("aten", "octavo") or _TRUSTING.search(name):
             mend = _point_at_the_start
         elif name.startswith("_embedding_bag"):
             mend = _even_bags
@@ -32,8 +37,11 @@ class LegalIndices(LocalDispatchMode):
             return op(*args, **kwargs)
         names = [argument.name for argument in op._schema.arguments[: len(args)]]
         given = dict(zip(names, args, strict=True)) | kwargs
-        given |= mend(given)
-        return op(*[given.pop(each) for each in names], **given)
+        mended = given | mend(given)
+        for old, new in zip(tree_leaves(given), tree_leaves(mended), strict=True):
+            if old is not new and isinstance(old, Tensor) and not torch.equal(old, new):
+                self.changes.append((old, new))
+        return op(*[mended.pop(each) for each in names], **mended)
 
 
 def zeroed_if_index(tensor: Tensor) -> Tensor:
@@ -49,9 +57,12 @@ def _point_at_the_start(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _even_bags(given: dict[str, Any]) -> dict[str, Any]:
-    offsets = given["offsets"]
-    bags = offsets.numel() - given.get("include_last_offset", False)
-    bounds = _even_bounds(given["indices"].numel(), bags)
+    offsets, total = given["offsets"], given["indices"].numel()
+    has_last = given.get("include_last_offset", False)
+    own = offsets.flatten().tolist() + [total] * (not has_last)
+    if own[:1] == [0] and own[-1] == total and own == sorted(own):
+        return {}
+    bounds = _even_bounds(total, offsets.numel() - has_last)
     return {"offsets": bounds[: offsets.numel()].to(offsets.dtype).view_as(offsets)}
 
 

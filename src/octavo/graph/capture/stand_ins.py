@@ -18,6 +18,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from octavo.graph.capture.windows import for_each_axis, max_pool1d_at_any_length
+
 aten = torch.ops.aten
 
 ATEN_OPS: dict[Any, Any] = {}
@@ -80,19 +82,7 @@ def _recurrent(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op(*args) if not kwargs and isinstance(args[3], bool) else None
 
 
-def _max_pool1d_shapes(
-    x: Tensor,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = (0,),
-    dilation: Any = (1,),
-    ceil_mode: bool = False,
-) -> Tensor:
-    window = [1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation]
-    return aten.max_pool2d(x.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
-
-
-_MAX_POOL1D = _shape_only(aten.max_pool1d.default, _max_pool1d_shapes)
+_MAX_POOL1D = _shape_only(aten.max_pool1d.default, max_pool1d_at_any_length)
 
 
 def _max_pool(
@@ -105,11 +95,13 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Tensor | None:
-    is_dense = _each(dilation, count) == [1] * count
+    is_dense = for_each_axis(dilation, count) == [1] * count
     if is_dense and (axes := _whole_axes(count, input, kernel_size, stride, padding)):
         return input.amax(axes, keepdim=True)
     if count == 1:
-        window = (_each(x, 1) for x in (kernel_size, stride or kernel_size, padding, dilation))
+        window = (
+            for_each_axis(x, 1) for x in (kernel_size, stride or kernel_size, padding, dilation)
+        )
         return _MAX_POOL1D(input, *window, ceil_mode)
     return None
 
@@ -130,10 +122,13 @@ def _average_pool(
 
 def _whole_axes(count: int, x: Tensor, kernel: Any, stride: Any, padding: Any) -> list[int]:
     """The pooled axes, if the window is as large as a free size and so pools them whole."""
-    kernel = _each(kernel, count)
-    if not any(isinstance(size, SymInt) for size in kernel) or _each(padding, count) != [0] * count:
+    kernel = for_each_axis(kernel, count)
+    if (
+        not any(isinstance(size, SymInt) for size in kernel)
+        or for_each_axis(padding, count) != [0] * count
+    ):
         return []
-    strides = kernel if stride is None else _each(stride, count)
+    strides = kernel if stride is None else for_each_axis(stride, count)
     axes = []
     for axis, size, step in zip(range(-count, 0), kernel, strides or kernel, strict=True):
         if statically_known_true(size == x.shape[axis]):
@@ -144,12 +139,12 @@ def _whole_axes(count: int, x: Tensor, kernel: Any, stride: Any, padding: Any) -
 
 
 def _adaptive_max_pool(count: int, input: Tensor, output_size: Any, **_: Any) -> Tensor | None:
-    is_global = _each(output_size, count) == [1] * count
+    is_global = for_each_axis(output_size, count) == [1] * count
     return input.amax(list(range(-count, 0)), keepdim=True) if is_global else None
 
 
 def _adaptive_average_pool1d(input: Tensor, output_size: Any) -> Tensor | None:
-    (size,) = _each(output_size, 1)
+    (size,) = for_each_axis(output_size, 1)
     if not isinstance(size, SymInt):
         return None
     return aten.adaptive_avg_pool2d(input.unsqueeze(-2), [1, size]).squeeze(-2)
@@ -159,7 +154,7 @@ def _interpolate(x: Tensor, *, size: Any, scale_factor: Any, mode: str, **_: Any
     if mode != "area" or x.ndim != 3:
         return None
     if size is None:
-        size = torch.sym_int(x.shape[2] * _each(scale_factor, 1)[0])
+        size = torch.sym_int(x.shape[2] * for_each_axis(scale_factor, 1)[0])
     return _adaptive_average_pool1d(x, size)
 
 
@@ -175,10 +170,10 @@ def _transposed_convolution(
     dilation: Any = 1,
 ) -> Tensor | None:
     """`output_size` makes the output's padding a formula. Pad by the most, and cut off the rest."""
-    wanted = _each(output_padding, count)
+    wanted = for_each_axis(output_padding, count)
     if not any(isinstance(extra, SymInt) for extra in wanted):
         return None
-    limits = map(max, _each(stride, count), _each(dilation, count))
+    limits = map(max, for_each_axis(stride, count), for_each_axis(dilation, count))
     used = [
         limit - 1 if isinstance(extra, SymInt) and not extra.node.expr.is_number else int(extra)
         for extra, limit in zip(wanted, limits, strict=True)
@@ -205,12 +200,6 @@ def _instance_norm(
 def _dropout(x: Tensor, *, training: bool, **_: Any) -> Tensor | None:
     """Export would make a copy, and so lose a later write to the result."""
     return None if training else x
-
-
-def _each(value: Any, count: int) -> list[Any]:
-    """One number stands for every axis."""
-    values = list(value) if isinstance(value, tuple | list) else [value]
-    return values * count if len(values) == 1 else values
 
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {

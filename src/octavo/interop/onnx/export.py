@@ -27,6 +27,8 @@ from octavo.graph.stage import stage_of
 from octavo.interop.extras import require_extra
 from octavo.interop.onnx.file import replacing_export
 from octavo.interop.onnx.mends.arithmetic import floor_of_sizes
+from octavo.interop.onnx.mends.reductions import squeeze_after_reducing
+from octavo.interop.onnx.range_checks import insert_range_checks
 from octavo.interop.onnx.rewrite import in_onnx_terms
 from octavo.interop.onnx.trials import shape_at, traced_sizes
 from octavo.interop.onnx.verify import verify_export
@@ -49,7 +51,8 @@ def export_onnx(
     of a saved model. Needs the extra `onnx`.
 
     Some layers are respelled for ONNX Runtime's kernels, and for x86 CPUs without VNNI. With
-    `plain`, each is a bare Q/DQ pattern, which such CPUs can get wrong.
+    `plain`, each is a bare Q/DQ pattern, which such CPUs can get wrong. Nor does the file then
+    fail on a sample that is far outside its calibrated range: it clips.
 
     Where ONNX Runtime is installed, the file is run against the model first, and on a mismatch
     none is written. `verify=False` leaves that out.
@@ -111,6 +114,8 @@ def _translate(graph: GraphModule, interface: Interface, metadata: Mapping[str, 
             custom_translation_table={operator.floordiv: floor_of_sizes},
             verbose=False,
         )
+    squeeze_after_reducing(exported.model.graph)
+    insert_range_checks(exported.model.graph)
     _name_sizes(exported.model.graph, interface)
     ClearMetadataAndDocStringPass()(exported.model)  # Tracebacks, with this machine's paths.
     for name in _FACTS:

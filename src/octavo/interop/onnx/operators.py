@@ -10,12 +10,18 @@ from torch import Tensor
 from octavo.graph.ops import peak_scales
 
 
-def emit(op: str, inputs: Sequence[Tensor], dtype: torch.dtype, **attributes: Any) -> Tensor:
-    return torch.onnx.ops.symbolic(op, inputs, attributes, dtype=dtype, shape=inputs[0].shape)
+def emit(
+    op: str, inputs: Sequence[Tensor], dtype: torch.dtype, mark: Any = None, **attributes: Any
+) -> Tensor:
+    return torch.onnx.ops.symbolic(
+        op, inputs, attributes, dtype=dtype, shape=inputs[0].shape, metadata_props=mark
+    )
 
 
-def round_trip(x: Tensor, scale: Tensor, zero_point: Tensor, *limits: Tensor) -> Tensor:
-    q = emit("QuantizeLinear", (x, scale, zero_point), zero_point.dtype)
+def round_trip(
+    x: Tensor, scale: Tensor, zero_point: Tensor, *limits: Tensor, mark: Any = None
+) -> Tensor:
+    q = emit("QuantizeLinear", (x, scale, zero_point), zero_point.dtype, mark)
     if limits:
         q = emit("Clip", (q, *limits), q.dtype)
     return emit("DequantizeLinear", (q, scale, zero_point), torch.float32)

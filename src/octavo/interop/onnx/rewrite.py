@@ -15,6 +15,7 @@ from octavo.graph.sharing import copy_sharing_constants
 from octavo.interop.onnx import operators
 from octavo.interop.onnx.mends import mend_ops
 from octavo.interop.onnx.operands import Grid, Weight
+from octavo.interop.onnx.range_checks import RangeCheck, range_checks
 
 _WHOLE_STEPS = Grid(1.0, 128, 0, 255)
 
@@ -23,7 +24,7 @@ def in_onnx_terms(reference: GraphModule, plain: bool) -> GraphModule:
     """A graph for torch.onnx, with no op of Octavo's. If `plain`, each layer keeps its form."""
     source = copy_sharing_constants(reference)
     module = GraphModule(source, source.graph)
-    rewriter = _Rewriter(module, plain)
+    rewriter = _Rewriter(module, plain, {} if plain else range_checks(reference))
     # Layers go first, while their operands still show how they are quantized.
     for targets, rewrite in (
         ((aten.linear.default,), rewriter.linear),
@@ -44,8 +45,8 @@ def in_onnx_terms(reference: GraphModule, plain: bool) -> GraphModule:
 class _Rewriter:
     """Each public method gives a node's replacement, or None if the node stays."""
 
-    def __init__(self, module: GraphModule, plain: bool) -> None:
-        self.module, self.plain = module, plain
+    def __init__(self, module: GraphModule, plain: bool, checks: dict[str, RangeCheck]) -> None:
+        self.module, self.plain, self.checks = module, plain, checks
 
     def linear(self, node: Any) -> Node | None:
         x, weight, bias = node.args[0], self._byte_weight(node), argument(node, 2)
@@ -99,7 +100,10 @@ class _Rewriter:
         numbers = [self._number(grid.scale, torch.float32), self._number(grid.zero_point)]
         if grid.low > 1 or grid.high < 255:  # The one integer that symmetry omits is let in.
             numbers += map(self._number, (grid.low, grid.high))
-        return self._call(operators.round_trip, quantize.args[0], *numbers)
+        result = self._call(operators.round_trip, quantize.args[0], *numbers)
+        if check := self.checks.get(quantize.name):
+            result.kwargs = {"mark": check.as_mark()}
+        return result
 
     def _byte_weight(self, layer: Node) -> Weight | None:
         weight = Weight.of(self.module, layer.args[1])

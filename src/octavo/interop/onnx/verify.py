@@ -10,6 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
@@ -17,8 +18,10 @@ from torch.fx import GraphModule, Interpreter, Node
 from octavo.errors import OctavoError
 from octavo.graph import ops
 from octavo.graph.capture.errors import summary
+from octavo.graph.capture.legal_indices import LegalIndices
 from octavo.graph.capture.subject import plain_inference
 from octavo.interop.onnx.operands import Grid
+from octavo.interop.onnx.range_checks import LIMIT
 from octavo.interop.onnx.trials import Trial, make_inputs, trials
 from octavo.program.interface import Interface
 
@@ -54,6 +57,9 @@ def _session(path: Path, interface: Interface, plain: bool) -> Callable[[list[Te
     options.intra_op_num_threads = torch.get_num_threads()
     if plain:  # Its integer kernels may saturate here, which says nothing of where it will run.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Made-up inputs need not fit the calibrated ranges, and the graph clips as the file then does.
+    unlimited = onnxruntime.OrtValue.ortvalue_from_numpy(np.array(np.inf, np.float32))
+    options.add_initializer(LIMIT, unlimited)
     try:
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     except Exception as error:  # Its errors share no narrower class.
@@ -61,7 +67,7 @@ def _session(path: Path, interface: Interface, plain: bool) -> Callable[[list[Te
         raise OctavoError(f"ONNX Runtime cannot load the export: {cause}. {_WAY_OUT}") from error
     taken = {each.name for each in session.get_inputs()}
 
-    def run(inputs: list[Tensor]) -> list[Tensor]:
+    def run(inputs: list[Tensor], _borrowed: Any = unlimited) -> list[Tensor]:
         pairs = zip(interface.inputs, inputs, strict=True)
         try:
             outputs = session.run(None, {x.name: t.numpy() for x, t in pairs if x.name in taken})
@@ -81,12 +87,13 @@ def _try(
     """Whether the model took the trial's inputs."""
     suspects = set(range(len(interface.signature.output_names)))
     for seed in range(_DRAWS):
-        inputs = make_inputs(graph, interface, trial, seed)
         try:
-            expected = _outputs(Interpreter, graph, inputs)
+            inputs, expected = _made_legal(graph, make_inputs(graph, interface, trial, seed))
         except (IndexError, RuntimeError, OctavoError):  # Such as an index out of range, or a NaN.
             return False
-        actual, unrounded = run(inputs), cache(partial(_outputs, _Unrounded, graph, inputs))
+        if not any(map(Tensor.numel, expected)):  # One offset, say, and so no bag.
+            return False
+        actual, unrounded = run(inputs), cache(partial(_unrounded, graph, inputs))
         suspects = {
             i
             for i in suspects
@@ -104,9 +111,29 @@ def _try(
     )
 
 
-def _outputs(kind: type[Interpreter], graph: GraphModule, inputs: list[Tensor]) -> list[Tensor]:
-    outputs = kind(graph).run(*(x.clone() for x in inputs), enable_io_processing=False)
-    return [*map(torch.as_tensor, outputs)]
+def _made_legal(graph: GraphModule, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The inputs, with legal offsets where a kernel trusts them, and the graph's outputs.
+
+    ONNX Runtime cannot be given other values halfway, so none may be needed there.
+    """
+    for _ in range(2):
+        own, legal = [x.clone() for x in inputs], LegalIndices()
+        with legal:
+            outputs = _run(Interpreter(graph), own)
+        if not legal.changes:
+            return inputs, outputs
+        mended = {id(old): new for old, new in legal.changes}
+        inputs = [mended.get(id(copy), x) for copy, x in zip(own, inputs, strict=True)]
+    raise IndexError("the model computes offsets that are out of range")
+
+
+def _unrounded(graph: GraphModule, inputs: list[Tensor]) -> list[Tensor]:
+    with LegalIndices():
+        return _run(_Unrounded(graph), [x.clone() for x in inputs])
+
+
+def _run(interpreter: Interpreter, inputs: list[Tensor]) -> list[Tensor]:
+    return [*map(torch.as_tensor, interpreter.run(*inputs, enable_io_processing=False))]
 
 
 class _Unrounded(Interpreter):

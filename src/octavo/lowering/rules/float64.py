@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from octavo.graph.capture.windows import for_each_axis
 from octavo.lowering.context import RULES, Context
 from octavo.lowering.rules import attention, layout, pooling, products
 from octavo.lowering.rules.indexing import gather_axes
@@ -96,11 +97,6 @@ def _places(
     return Lazy(shape, window * c.number(stride, shape, "int64") + tap * gap - padding)
 
 
-def _each(setting: Any, axes: int) -> list[Any]:
-    values = list(setting) if isinstance(setting, Sequence) else [setting]
-    return values * axes if len(values) == 1 else values
-
-
 @_in_float64("convolution")
 def convolution(
     c: Context,
@@ -142,7 +138,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Lazy:
     x, settings = c.lazy(x), (kernel, stride or kernel, padding, dilation)
-    windows = zip(shape[-axes:], *(_each(each, axes) for each in settings), strict=True)
+    windows = zip(shape[-axes:], *(for_each_axis(each, axes) for each in settings), strict=True)
     for axis, window in enumerate(windows, x.rank - axes):
         x = largest(c, _taps(c, x, axis, _places(c, x, axis, *window), -INF), -1)
     return x
@@ -161,7 +157,7 @@ def _average_pool(
     divisor_override: int | None = None,
 ) -> Lazy:
     x, settings = c.lazy(x), (kernel, stride or kernel, padding)
-    windows = zip(shape[-axes:], *(_each(each, axes) for each in settings), strict=True)
+    windows = zip(shape[-axes:], *(for_each_axis(each, axes) for each in settings), strict=True)
     for axis, window in enumerate(windows, x.rank - axes):
         place, margin = _places(c, x, axis, *window), window[-1] * count_include_pad
         counts = (place.expr >= -margin) & (

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from octavo.graph.capture.windows import for_each_axis
 from octavo.lowering.context import Context, lowers
 from octavo.lowering.rules.indexing import gather_axes
 from octavo.lowering.rules.quantized import with_storage
@@ -59,11 +60,9 @@ def _pool(c: Context, x: Lazy, op: Literal["max", "sum"], window: Window) -> Laz
 def _window(
     c: Context, sizes: Shape, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> Window:
-    def each(setting: Any) -> tuple[Any, ...]:
-        values = tuple(setting) if isinstance(setting, Sequence) else (setting,)
-        return values * len(sizes) if len(values) == 1 else values
-
-    kernel, stride, padding, dilation = map(each, (kernel, stride or kernel, padding, dilation))
+    kernel, stride, padding, dilation = (
+        tuple(for_each_axis(x, len(sizes))) for x in (kernel, stride or kernel, padding, dilation)
+    )
     if not all(isinstance(number, int) for number in padding + dilation):
         raise c.unsupported("its padding depends on the input")
     output = []

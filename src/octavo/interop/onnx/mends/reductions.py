@@ -43,7 +43,10 @@ def extreme_and_place(op: Any, x: Tensor, dim: int, keepdim: bool = False) -> tu
 
 @mends("argmax.default argmin.default")
 def place_of_extreme(op: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    return op(x).reshape([1] * x.ndim) if dim is None and keepdim else op(x, dim, keepdim)
+    if dim is None:
+        return place_of_extreme(op, x.flatten(), 0).reshape([1] * x.ndim if keepdim else [])
+    with_values = aten.max.dim if op is aten.argmax.default else aten.min.dim
+    return extreme_and_place(with_values, x, dim, keepdim)[1]
 
 
 @mends("linalg_vector_norm.default")
@@ -67,3 +70,23 @@ def total(op: Any, x: Tensor, *rest: Any, **options: Any) -> Tensor:
     low = x % _HALF_WORD
     high = whole_quotient(x - low, torch.full((), _HALF_WORD))
     return op(high, *rest) * _HALF_WORD + op(low, *rest)
+
+
+def squeeze_after_reducing(graph: Any) -> None:
+    """In torch.onnx's result, no reduction drops its own axes.
+
+    OpenVINO fuses a scale for each channel into one that does, and for a batch of sequences then
+    reads the wrong scales.
+    """
+    import onnx_ir
+
+    for node in list(graph):
+        has_axes = node.op_type.startswith("Reduce") and len(node.inputs) == 2 and node.inputs[1]
+        result = node.outputs[0]
+        if has_axes and not node.attributes.get_int("keepdims", 1) and len(result.shape or ()) > 1:
+            kept = onnx_ir.node(node.op_type, node.inputs, name=f"{node.name}_kept")
+            kept.outputs[0].name = f"{result.name}_kept"
+            graph.insert_before(node, kept)
+            node.op_type = "Squeeze"
+            node.attributes.clear()
+            node.replace_input_with(0, kept.outputs[0])

@@ -9,16 +9,13 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from octavo.graph.nodes import aten
+from octavo.graph.capture.windows import for_each_axis, max_pool1d_at_any_length
+from octavo.graph.nodes import aten, readers
 from octavo.interop.onnx.mends.arithmetic import whole_quotient
 from octavo.interop.onnx.mends.table import mends
 from octavo.interop.onnx.mends.wide_floats import as_dtype
+from octavo.interop.onnx.operators import round_trip
 from octavo.tensor.resizing import SMALL_IMAGE
-
-
-def _each(setting: Any, count: int) -> list[Any]:
-    values = list(setting) if isinstance(setting, list | tuple) else [setting]
-    return values * count if len(values) == 1 else values
 
 
 @mends("avg_pool2d.default avg_pool3d.default")
@@ -36,26 +33,30 @@ def average_pool(
     if not divisor_override:
         return op(x, kernel, stride, padding, ceil_mode, count_include_pad)
     count = 2 if op is aten.avg_pool2d.default else 3
-    kernel, stride, padding = (_each(each, count) for each in (kernel, stride or kernel, padding))
+    kernel, stride, padding = (
+        for_each_axis(each, count) for each in (kernel, stride or kernel, padding)
+    )
     borders: list[int] = []
     for taps, step, pad in zip(kernel, stride, padding, strict=True):
         borders[:0] = pad, min(pad + step - 1, taps - 1) if ceil_mode else pad
     return op(F.pad(x, borders), kernel, stride) * (math.prod(kernel) / divisor_override)
 
 
-@mends("max_pool1d.default")
-def max_pool1d(
-    _: Any,
-    x: Tensor,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = (0,),
-    dilation: Any = (1,),
-    ceil_mode: bool = False,
-) -> Tensor:
-    """Tracing the op itself would fix the length."""
-    window = [1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation]
-    return aten.max_pool2d(x.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
+def _beside_integers(node: Node) -> dict[str, bool]:
+    """There Octavo takes no NaN either, and runtimes look for the bare op."""
+    source, *_ = node.all_input_nodes
+    is_beside = source.target is round_trip or all(x.target is round_trip for x in readers(node))
+    return {"is_beside_integers": is_beside}
+
+
+@mends("max_pool1d.default max_pool2d.default max_pool3d.default", _beside_integers)
+def max_pool(op: Any, x: Tensor, *window: Any, is_beside_integers: bool, **options: Any) -> Tensor:
+    """ONNX Runtime passes over a NaN."""
+    pool = max_pool1d_at_any_length if op is aten.max_pool1d.default else op
+    result = pool(x, *window, **options)
+    if is_beside_integers or not x.is_floating_point():
+        return result
+    return result.masked_fill(pool(x.isnan().float(), *window, **options) > 0, math.nan)
 
 
 @mends(

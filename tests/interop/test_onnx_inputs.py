@@ -1,0 +1,78 @@
+"""Inputs that an exported file must refuse, and made-up ones that a kernel must not be given."""
+
+import warnings
+
+import onnx
+import pytest
+import torch
+from small_models import Model, assert_within_25_db, batches
+from torch import nn
+
+import octavo
+from benchmarks.runtimes.onnx_files import in_onnx_runtime, in_openvino
+from octavo.interop.onnx import verify
+
+
+@pytest.fixture(scope="module")
+def listener():
+    def body(m, x):
+        return m.head(m.second(m.first((x - 0.1) * 2).relu()).relu().mean(2))
+
+    torch.manual_seed(0)
+    layers = {"first": nn.Conv1d(2, 16, 5), "second": nn.Conv1d(16, 16, 3)}
+    model = Model(body, **layers, head=nn.Linear(16, 16)).requires_grad_(False)
+    return model, octavo.quantize(model, batches(8, 2, 200))
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_one_loud_sample_in_a_batch_fails_the_run(listener, is_saved, tmp_path):
+    model, source = listener
+    if is_saved:
+        source.save(source := tmp_path / "saved")
+    octavo.export_onnx(source, path := tmp_path / "m.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    runtime, x = in_onnx_runtime(path), torch.randn(200, 2, 150)
+    assert runtime.kernels["QLinearConv"] >= 1
+    for run in (runtime.run, in_openvino(path).run):
+        assert_within_25_db(torch.tensor(run([x.numpy()])), model(x))
+    for gain in (20, torch.nan):
+        with pytest.raises(Exception, match="far_outside_the_calibrated_range"):
+            runtime.run([torch.cat([x, gain * x[:1]]).numpy()])
+
+
+def test_a_plain_file_has_no_check(listener, tmp_path):
+    octavo.export_onnx(listener[1], path := tmp_path / "m.onnx", plain=True)
+    assert b"calibrated_range" not in path.read_bytes()
+
+
+def test_the_made_up_inputs_may_be_out_of_range(listener, tmp_path, monkeypatch):
+    make_inputs = verify.make_inputs
+    monkeypatch.setattr(verify, "make_inputs", lambda *args: [99 * x for x in make_inputs(*args)])
+    octavo.export_onnx(listener[1], path := tmp_path / "m.onnx")
+    assert path.exists()
+
+
+@pytest.mark.parametrize("include_last_offset", [False, True])
+def test_bags_are_tried_with_legal_offsets(include_last_offset, tmp_path, monkeypatch):
+    class Bags(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.EmbeddingBag(50, 16, include_last_offset=include_last_offset)
+            self.head = nn.Linear(16, 8)
+
+        def forward(self, ids, offsets):
+            return self.head(self.table(ids, offsets))
+
+    def noting(*args):
+        run = session(*args)
+        return lambda inputs: tried.append(inputs) or run(inputs)
+
+    tried, session = [], verify._session
+    monkeypatch.setattr(verify, "_session", noting)
+    offsets = torch.arange(0, 60 + include_last_offset, 6)
+    fast = octavo.quantize(Bags(), [(torch.randint(50, (60,)), offsets) for _ in range(4)])
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        octavo.export_onnx(fast, tmp_path / "m.onnx")
+    assert any(offsets.any() for _, offsets in tried)
+    for ids, offsets in tried:
+        assert offsets[0] == 0 and (offsets.diff() >= 0).all() and offsets[-1] <= len(ids)
