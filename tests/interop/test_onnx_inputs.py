@@ -5,7 +5,8 @@ import warnings
 import onnx
 import pytest
 import torch
-from small_models import Model, assert_within_25_db, batches
+from profiled import converted
+from small_models import Model, assert_within_25_db, batches, with_linear
 from torch import nn
 
 import octavo
@@ -38,6 +39,41 @@ def test_one_loud_sample_in_a_batch_fails_the_run(listener, is_saved, tmp_path):
     for gain in (20, torch.nan):
         with pytest.raises(Exception, match="far_outside_the_calibrated_range"):
             runtime.run([torch.cat([x, gain * x[:1]]).numpy()])
+
+
+def test_a_nan_is_not_rounded_to_a_number_unless_the_model_masks_it(tmp_path):
+    torch.manual_seed(0)
+    model = with_linear(lambda m, x: m.first(x[0]) + m.second(x[1].nan_to_num()))
+    octavo.export_onnx(octavo.quantize(model, batches(2, 8, 16)), path := tmp_path / "m.onnx")
+    runtime, x = in_onnx_runtime(path), torch.randn(2, 8, 16)
+    assert runtime.kernels["MatMulIntegerToFloat"] == 2
+    x[1, 2, 3] = torch.nan
+    assert_within_25_db(torch.tensor(runtime.run([x.numpy()])), model(x))
+    x[0, 2, 3] = torch.nan
+    with pytest.raises(Exception, match="input_is_nan"):
+        runtime.run([x.numpy()])
+
+
+@pytest.mark.parametrize("test", [lambda n: n < 9, lambda n: n % 3 == 0, lambda n: n != 11])
+def test_the_sizes_of_another_branch_fail_the_run(test, tmp_path):
+    torch.manual_seed(0)
+    model = with_linear(lambda m, x: m.first(x) if test(x.shape[1]) else m.second(x))
+    octavo.export_onnx(octavo.quantize(model, batches(4, 6, 16)), path := tmp_path / "m.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    run, x = in_onnx_runtime(path).run, torch.randn(2, 3, 16)
+    assert_within_25_db(torch.tensor(run([x.numpy()])), model(x))
+    with pytest.raises(Exception, match="input_sizes_do_not_suit"):
+        run([torch.randn(2, 11, 16).numpy()])
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8])
+def test_sizes_are_checked_whatever_the_outputs_dtype(dtype, tmp_path):
+    model, x = Model(lambda _, x: (x > 0 if len(x) < 9 else x < 0).to(dtype)), torch.randn(4, 3)
+    octavo.export_onnx(converted(model, x), path := tmp_path / "m.onnx")
+    run = in_onnx_runtime(path).run
+    torch.testing.assert_close(torch.tensor(run([x.numpy()])), model(x))
+    with pytest.raises(Exception, match="input_sizes_do_not_suit"):
+        run([x.repeat(3, 1).numpy()])
 
 
 def test_a_plain_file_has_no_check(listener, tmp_path):

@@ -93,6 +93,7 @@ def missing_values(x):
         F.max_pool3d(x[:, None], 2),
         x.argmax(),
         x.argmax(-1),
+        torch.linalg.vector_norm(x, math.inf, -1),
         x.argmin(1, keepdim=True),
     ]
 

@@ -30,6 +30,7 @@ from octavo.interop.onnx.mends.arithmetic import floor_of_sizes
 from octavo.interop.onnx.mends.reductions import squeeze_after_reducing
 from octavo.interop.onnx.range_checks import insert_range_checks
 from octavo.interop.onnx.rewrite import in_onnx_terms
+from octavo.interop.onnx.size_checks import insert_size_checks
 from octavo.interop.onnx.trials import shape_at, traced_sizes
 from octavo.interop.onnx.verify import verify_export
 from octavo.program import dims
@@ -52,7 +53,7 @@ def export_onnx(
 
     Some layers are respelled for ONNX Runtime's kernels, and for x86 CPUs without VNNI. With
     `plain`, each is a bare Q/DQ pattern, which such CPUs can get wrong. Nor does the file then
-    fail on a sample that is far outside its calibrated range: it clips.
+    fail on sizes that Octavo refuses, or on a sample far outside its calibrated range.
 
     Where ONNX Runtime is installed, the file is run against the model first, and on a mismatch
     none is written. `verify=False` leaves that out.
@@ -66,7 +67,9 @@ def export_onnx(
     import onnx
 
     with _as_refusal():
-        exported = _translate(in_onnx_terms(reference, plain), interface, metadata)
+        exported = _translate(in_onnx_terms(reference, interface, plain), interface, metadata)
+        if not plain:
+            insert_size_checks(exported.model.graph, interface)
         with replacing_export(path, exported) as draft:
             onnx.checker.check_model(draft)
             if verify and find_spec("onnxruntime"):

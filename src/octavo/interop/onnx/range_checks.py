@@ -8,17 +8,19 @@ import json
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.fx import GraphModule, Node
 
 from octavo.api.stored_reference import sample_axis
 from octavo.graph import ops
 from octavo.graph.nodes import aten
+from octavo.interop.onnx.assertions import Assertion
 from octavo.interop.onnx.operands import Grid
+from octavo.program.interface import Interface
 
 LIMIT = "octavo_clipping_limit"
 """The constant that says how many of its allowances a sample may lose."""
 _ALLOWANCES = 4.0  # The engines recompute from one, near 30 dB. This is 12 dB worse.
-_INT64 = 7  # In ONNX.
 _KEY = "octavo.range_check"
 
 
@@ -35,24 +37,32 @@ class RangeCheck(NamedTuple):
         return {_KEY: json.dumps(self)}
 
 
-def range_checks(reference: GraphModule) -> dict[str, RangeCheck]:
-    """By the name of the quantize node."""
+def range_checks(reference: GraphModule, interface: Interface) -> dict[str, RangeCheck]:
+    """By the name of the quantize node. A row that has its own scale can only be NaN."""
+    inputs = zip(reference.graph.find_nodes(op="placeholder"), interface.inputs, strict=True)
+    floats = {node for node, spec in inputs if "float" in spec.dtype}
     checks: dict[str, RangeCheck] = {}
-    behind: set[Node] = set()
+    behind_static: set[Node] = set()
     for node in reference.graph.nodes:
-        if node.target is not aten.sym_size.int and not behind.isdisjoint(node.all_input_nodes):
-            behind.add(node)
+        sources = () if node.target is aten.sym_size.int else node.all_input_nodes
+        if not behind_static.isdisjoint(sources):
+            behind_static.add(node)
         elif node.target is ops.quantize_per_tensor and (grid := Grid.of(node)):
-            behind.add(node)
+            behind_static.add(node)
             if watch := node.meta.get("clipping"):
                 axis, rank = sample_axis(reference, node)
                 axes = [each for each in range(rank) if each != axis]
                 checks[node.name] = RangeCheck(*grid.ends, watch.allowance / watch.values, axes)
+        elif not floats.isdisjoint(sources):
+            if node.target is ops.quantize_per_row and node.args[-1] is torch.int8:
+                checks[node.name] = RangeCheck(-128, 128, 1, [-1])
+            else:
+                floats.add(node)
     return checks
 
 
 def insert_range_checks(graph: Any) -> None:
-    """Into torch.onnx's result, after its optimizer, which would fold them away."""
+    """Before each marked node of torch.onnx's result."""
     import onnx_ir
 
     marked = [node for node in graph if _KEY in node.metadata_props]
@@ -61,30 +71,17 @@ def insert_range_checks(graph: Any) -> None:
         limit = onnx_ir.val(LIMIT, value.dtype, [], const_value=value)
         graph.register_initializer(limit)
     for number, node in enumerate(marked):
-        check, tape = RangeCheck(*json.loads(node.metadata_props[_KEY])), onnx_ir.tape.Tape()
-        name = f"input_is_far_outside_the_calibrated_range_{number}"
-        node.replace_input_with(0, _checked(tape, node.inputs[0], check, limit, name))
-        graph.insert_before(node, tape.nodes)
+        assertion = Assertion(f"input_is_nan_or_far_outside_the_calibrated_range_{number}")
+        check = RangeCheck(*json.loads(node.metadata_props[_KEY]))
+        node.replace_input_with(0, _checked(assertion, node.inputs[0], check, limit))
+        graph.insert_before(node, assertion.nodes)
 
 
-def _checked(tape: Any, x: Any, check: RangeCheck, limit: Any, name: str) -> Any:
-    """`x`, plus a zero whose Reshape is impossible for such a sample. ONNX has no assertion.
-
-    OpenVINO drops this Reshape. An op that fails there is worse than clipping: on one thread,
-    version 2026.5 hides the error and returns the outputs of the call before.
-    """
-
-    def op(kind: str, *inputs: Any, **attributes: Any) -> Any:
-        result = tape.op(kind, inputs, attributes)
-        result.name = result.producer().name = f"{name}_{len(tape.nodes)}"
-        return result
-
+def _checked(assertion: Assertion, x: Any, check: RangeCheck, limit: Any) -> Any:
+    op = assertion.op
     low, high, allowance = (op("Constant", value_float=float(each)) for each in check[:3])
     excess = op("Abs", op("Sub", x, op("Clip", x, low, high)))
     if check.axes:
         excess = op("ReduceMean", excess, op("Constant", value_ints=check.axes))
-    is_far = op("Not", op("LessOrEqual", op("Div", excess, allowance), limit))  # Or is NaN.
-    count = op("ReduceSum", op("Cast", is_far, to=_INT64), keepdims=0)
-    shape = op("Add", count, op("Constant", value_ints=[1]))
-    zero = op("Reshape", op("Constant", value_floats=[0.0]), shape)
-    return op("Add", x, op("ReduceSum", zero, keepdims=0))
+    fits = op("LessOrEqual", op("Div", excess, allowance), limit)  # No NaN does.
+    return op("Add", x, assertion.zero_if_all(fits))

@@ -16,15 +16,16 @@ from octavo.interop.onnx import operators
 from octavo.interop.onnx.mends import mend_ops
 from octavo.interop.onnx.operands import Grid, Weight
 from octavo.interop.onnx.range_checks import RangeCheck, range_checks
+from octavo.program.interface import Interface
 
 _WHOLE_STEPS = Grid(1.0, 128, 0, 255)
 
 
-def in_onnx_terms(reference: GraphModule, plain: bool) -> GraphModule:
+def in_onnx_terms(reference: GraphModule, interface: Interface, plain: bool) -> GraphModule:
     """A graph for torch.onnx, with no op of Octavo's. If `plain`, each layer keeps its form."""
     source = copy_sharing_constants(reference)
     module = GraphModule(source, source.graph)
-    rewriter = _Rewriter(module, plain, {} if plain else range_checks(reference))
+    rewriter = _Rewriter(module, plain, {} if plain else range_checks(reference, interface))
     # Layers go first, while their operands still show how they are quantized.
     for targets, rewrite in (
         ((aten.linear.default,), rewriter.linear),
@@ -52,7 +53,8 @@ class _Rewriter:
         x, weight, bias = node.args[0], self._byte_weight(node), argument(node, 2)
         scales = None
         if weight and x.target is ops.dequantize_per_row:
-            floats, quant_max, _, dtype = x.args[0].args[0].args
+            quantize = x.args[0].args[0]
+            floats, quant_max, _, dtype = quantize.args
             if dtype is not torch.int8:
                 return None
             # The bound on group norms is dropped: it serves only Octavo's own 16-bit sums.
@@ -61,6 +63,8 @@ class _Rewriter:
             weight, times = self._exact(weight, _WHOLE_STEPS.zero_point + quant_max)
             x = self._call(operators.repeated, x, times, -1, 1) if times > 1 else x
             x = self._on_grid(x, _WHOLE_STEPS)
+            if check := self.checks.get(quantize.name):
+                self.checks[x.all_input_nodes[0].name] = check
         elif weight and (grid := Grid.of(x)):
             weight, times = self._exact(weight, grid.high)
             x, bias = self._repeated(x, grid, times, -1), self._whole_bias(node, weight, grid)

@@ -53,7 +53,10 @@ def place_of_extreme(op: Any, x: Tensor, dim: int | None = None, keepdim: bool =
 def norm(
     op: Any, x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
-    return op(x.to(dtype or x.dtype), order, _axes(x, dim), keepdim)
+    x = x.to(dtype or x.dtype)
+    if math.isinf(order):
+        return extreme(aten.amax.default if order > 0 else aten.amin.default, x.abs(), dim, keepdim)
+    return op(x, order, _axes(x, dim), keepdim)
 
 
 @mends("mean.dim mean.default")
