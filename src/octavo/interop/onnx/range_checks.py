@@ -20,7 +20,7 @@ from octavo.program.interface import Interface
 
 LIMIT = "octavo_clipping_limit"
 """The constant that says how many of its allowances a sample may lose."""
-_ALLOWANCES = 4.0  # The engines recompute from one, near 30 dB. This is 12 dB worse.
+_ALLOWANCES = 4.0  # The engines recompute from one, but a refusal costs the user more.
 _KEY = "octavo.range_check"
 
 
