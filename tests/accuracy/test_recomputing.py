@@ -143,3 +143,67 @@ def test_a_watched_model_is_profiled_on_made_up_inputs_that_stay_in_range():
     inputs = invent_inputs(engine, [("", (1, 3, 12, 12))])
     assert engine.stays_in_range(inputs)
     assert {"0", "2"} <= {layer.name for layer in octavo.profile(engine, *inputs).layers}
+
+
+FRONT_ENDS = {
+    "an exponential": (torch.exp, lambda x: x / 2 - 5),
+    "a difference": (lambda x: x.diff(), lambda x: x[..., :1] / 2 + x / 100),
+    "offsets by channel": (lambda x: x - torch.arange(3.0)[:, None, None], lambda x: x / 300),
+    "a faint spot": (lambda x: x, lambda x: F.pad(x[..., 1:3, 1:4] / 300, (40, 40, 41, 41))),
+    "a flat image": (lambda x: x, lambda x: torch.full_like(x, 0.004)),
+}
+
+
+@pytest.mark.parametrize("name", FRONT_ENDS)
+def test_what_is_faint_only_inside_the_model_or_in_places_is_right(name):
+    front, unusual = FRONT_ENDS[name]
+    norm = nn.InstanceNorm2d(8, eps=1e-12) if "offsets" in name else nn.Identity()
+    model = Model(lambda m, x: m.norm(m.net(front(x))), net=convolutions(), norm=norm)
+    fast = octavo.quantize(model, [x / 2 for x in batches(4, 3, 12, 12, count=8)])
+    assert_each_right(fast, model, unusual(torch.randn(2, 3, 12, 12)))
+
+
+@pytest.mark.parametrize(
+    ("head", "pick"),
+    [
+        (lambda y: y + 290, lambda y: y - 290),
+        (lambda y: y.softmax(1), lambda y: y - 1 / 8),
+        (lambda y: (y, y.mean()), lambda y: y[0]),
+        (lambda y: F.pad(y, (0, 1), value=-1e4), lambda y: y[..., :-1]),
+    ],
+)
+def test_no_offset_fill_or_loss_hides_a_sample_that_is_out_of_range(head, pick):
+    model = Model(lambda m, x: head(m.net(x)), net=convolutions())
+    fast = octavo.quantize(model, batches(4, 3, 12, 12, count=8))
+    x = torch.randn(3, 3, 12, 12) * torch.tensor([1, 0.02, 6]).view(-1, 1, 1, 1)
+    assert sqnr_by_sample(pick(model(x)), pick(fast(x))).min() > 20
+    assert fast.report.worst_sqnr_db < 50
+
+
+def test_a_sum_of_fewer_items_is_right_in_linear_layers():
+    torch.manual_seed(0)
+    layers = {"each": nn.Linear(4, 32), "all": nn.Linear(32, 16)}
+    model = Model(lambda m, x: m.all(m.each(x).relu().sum(1)), **layers)
+    assert_each_right(octavo.quantize(model, batches(8, 1024, 4)), model, torch.randn(8, 6, 4))
+
+
+def test_an_input_that_was_always_zero_is_still_read():
+    model = convolutions(bias=True)
+    fast = octavo.quantize(model, torch.zeros(8, 3, 12, 12))
+    assert_each_right(fast, model, torch.randn(2, 3, 12, 12))
+
+
+def test_one_very_faint_calibration_sample_is_recomputed_and_raises_no_layer():
+    model, data = convolutions(), torch.randn(32, 3, 12, 12)
+    data[5] /= 1000
+    fast = octavo.quantize(model, data.split(8))
+    assert fast.report.int8_fraction == 1
+    assert_each_right(fast, model, data)
+
+
+def test_a_click_is_noticed_however_long_the_sound():
+    torch.manual_seed(0)
+    model = Model(lambda m, x: m.layer(x).amax(-1), layer=nn.Conv1d(1, 16, 9))
+    x = torch.randn(1, 1, 100_000)
+    x[..., 77] = 25
+    assert_each_right(octavo.quantize(model, batches(8, 1, 256)), model, x)

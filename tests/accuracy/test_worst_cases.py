@@ -161,3 +161,14 @@ def test_compare_raises_on_outputs_that_do_not_match(other, message, tmp_path):
     for quantized in fast, octavo.load(tmp_path / "model"):
         with pytest.raises(octavo.OctavoError, match=message):
             octavo.compare(Model(other, layer=model.layer), quantized, batches(4, 8))
+
+
+def test_copies_of_one_sample_with_jitter_give_no_figure():
+    data = torch.randn(1, 32) + 1e-4 * torch.randn(64, 32)
+    assert octavo.quantize(nn.Linear(32, 32), data.split(8)).report.sqnr_db is None
+
+
+def test_a_bilinear_layer_counts():
+    layers = {"linear": nn.Linear(8, 8), "both": nn.Bilinear(8, 8, 7)}
+    model = Model(lambda m, x: m.both(m.linear(x), x), **layers)
+    assert octavo.quantize(model, batches(8, 8)).report.int8_fraction == 1 / 8

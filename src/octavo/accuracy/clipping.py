@@ -10,7 +10,7 @@ from octavo.accuracy.policy import clipping_allowance
 from octavo.accuracy.running import Inputs, run_as_far_as
 from octavo.accuracy.samples import Cutter
 from octavo.accuracy.survey import Survey
-from octavo.graph.nodes import observer_at
+from octavo.graph.nodes import axis_of, observer_at
 from octavo.graph.watches import ClippingWatch, by_sample
 from octavo.observers.base import Observer
 
@@ -40,7 +40,7 @@ def watch_clipping(
 
     def measure(node: Node, _: Any, value: Any) -> Any:
         if node in watched and value.numel():
-            rows = by_sample(value, cutter.axis(node))
+            rows = by_sample(value, axis_of(node.meta.get("dims", ()), cutter.batch_size))
             seen[node].append((rows.shape[1], _most_clipped(rows, watched[node])))
         return value
 

@@ -1,7 +1,7 @@
 """The tensors that the guard judges: the outputs, their pieces, and the scores behind decisions.
 
-A *decision* turns floats into an index or a bool, as argmax, top-k and a threshold do. One that a
-rounding flips can change a whole sample, and too seldom for a few samples to show it.
+A *decision* turns floats into an index, a bool or a whole number, as argmax, top-k and a threshold
+do. One that a rounding flips can change a whole sample, and too seldom for a few to show it.
 """
 
 import math
@@ -21,6 +21,7 @@ from octavo.graph.nodes import aten, is_layout, is_weighted, op_names, source
 _TRIAL_DB = 20.0
 _FLIPS_BELOW_FLOOR_DB = 3.0
 _MOST_SCORES_DB = 80.0  # Float32 itself does little better.
+_STEPS = {"floor", "ceil", "round", "trunc", "sign"}
 _EXACT_TESTS = {"eq", "ne", "isnan", "isinf", "isfinite"}
 
 
@@ -69,7 +70,7 @@ def decisions(module: GraphModule) -> list[Node]:
         node
         for node in affected
         if any(x in affected and _is_real(x) for x in node.all_input_nodes)
-        and any(map(_is_discrete, (node, *_results(node))))
+        and (any(map(_is_discrete, (node, *_results(node)))) or _STEPS.intersection(op_names(node)))
     ]
 
 

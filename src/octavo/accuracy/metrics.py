@@ -11,6 +11,7 @@ _WIDEST_LOGITS = 20.0
 SMALLEST_VOCABULARY = 1000
 _VALUES_AT_ONCE = 2**20
 _MASKED = 1e30
+_LEAST_FILL, _NEAR_FILL = 9.9e3, 0.01  # Masks are also filled with -1e4, -1e9 and the like.
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -28,9 +29,14 @@ def comparable(expected: Tensor, actual: Tensor) -> tuple[Tensor, Tensor]:
     """Both in one dtype, with 0 wherever the float model has NaN, an infinity or a mask's value."""
     dtype = torch.promote_types(expected.dtype, torch.float32)
     expected, actual = expected.to(dtype), actual.to(dtype)
-    if not expected.numel() or -_MASKED < expected.min() <= expected.max() < _MASKED:
+    if not expected.numel() or -_LEAST_FILL < expected.min() <= expected.max() < _MASKED:
         return expected, actual
     counts = expected.abs() < _MASKED
+    lowest = float(expected.where(counts, 0).min())
+    fill = -(10.0 ** round(math.log10(-lowest))) if lowest <= -_LEAST_FILL else 0.0
+    for each in (fill, torch.finfo(torch.float16).min):
+        if abs(lowest - each) < _NEAR_FILL * -each and expected.max() > each / 100:
+            counts &= expected > each * (1 - _NEAR_FILL)
     return expected.where(counts, 0), actual.where(counts, 0)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from octavo.accuracy.sites import Activations, Site, extremes
 from octavo.accuracy.survey import Survey
+from octavo.graph.layers import Layer
 from octavo.graph.ops import largest_group_norm
 from octavo.observers.base import Observer
 
@@ -30,6 +31,18 @@ class Range(NamedTuple):
     low: float
     high: float
     noise: float
+
+
+def drop_empty_ranges(layers: list[Layer]) -> None:
+    """An input that was 0 throughout calibration, as a first state is, has no range."""
+    for layer in layers:
+        is_static = layer.precision == "int8" and not (
+            layer.fixed or layer.choice.dtypes.is_dynamic
+        )
+        observer = layer.input_observer if is_static else None
+        if observer and observer.calibrated and not (observer.low.any() or observer.high.any()):
+            precision = "weight-int8" if layer.can_run_as("weight-int8") else "float"
+            layer.set_precision(precision, "its input was always 0 in calibration.")
 
 
 def choose_ranges(survey: Survey) -> None:

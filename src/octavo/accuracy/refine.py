@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
@@ -18,7 +19,7 @@ from octavo.accuracy.levels import watch_levels, with_typical_values
 from octavo.accuracy.outputs import Check, Outputs, Truth
 from octavo.accuracy.policy import Goal
 from octavo.accuracy.products import rescaling_of
-from octavo.accuracy.ranges import choose_ranges
+from octavo.accuracy.ranges import choose_ranges, drop_empty_ranges
 from octavo.accuracy.rotation import rotate
 from octavo.accuracy.row_scales import scale_by_row
 from octavo.accuracy.running import Inputs
@@ -32,7 +33,7 @@ from octavo.graph.layers import Layer, weighted_layers
 from octavo.graph.nodes import argument, aten, tidy
 from octavo.graph.rotation import rotated
 from octavo.graph.sharing import copy_sharing_constants
-from octavo.graph.watches import drop_watches
+from octavo.graph.watches import AtZero, drop_watches
 from octavo.graph.weights import dequantize
 
 
@@ -53,48 +54,53 @@ def refine_graph(
     layers = weighted_layers(module)
     quantize_tables(layers)
     drop_idle_bounds(layers)
-    biasless = [layer for layer in layers if _is_biasless(layer)]
+    drop_empty_ranges(layers)
+    biases = {layer: bias for layer in layers if (bias := _float_bias(layer)) is not None}
     cutter = Cutter(module, batches)
     shares = cutter.share_out(batches)
-    module.meta.update(sizes=[*map(cutter.sizes, batches)], sample_size=cutter.symbol)
+    module.meta.update(sizes=[*map(cutter.sizes, batches)], sample_size=cutter.batch_size)
+    module.meta["is_separable"] = cutter.symbol is not None
     look = cutter.within(ONE_LOOK, cutter.cut(shares.held_out or shares.reviewed, 1))
     note_integer_scores(module, look)
     judged = find_judged(module, shares.held_out + shares.reviewed, goal.floor_db)
-    unchanged = copy_sharing_constants(module)
     with exposed(module, judged):
-        outputs = Outputs(cutter, shares, judged, truth)
+        exact, outputs = copy_sharing_constants(module), Outputs(cutter, shares, judged, truth)
         quantized = [layer for layer in layers if layer.precision != "float"]
         survey = take_survey(module, quantized, shares, outputs)
         guard(module, *_fit(module, survey, goal), outputs, goal)
         sensitivity = sensitivities(survey)
         del survey
-    for layer in biasless:
-        layer.node.meta["zero_input"] = _zero_input(layer)
-    reference, pieces = insert_quant_dequant(module), [each.inputs for each in outputs.checks]
-    _record_own_errors(module, LayerErrors(unchanged, reference), look)
+        for layer, bias in biases.items():
+            layer.node.meta["at_zero"] = _at_zero(layer, bias)
+        reference = insert_quant_dequant(module)
+        _record_own_errors(module, LayerErrors(exact, reference), look)
+        watch_levels(module, exact, reference, cutter, batches, outputs, goal.floor_db)
+    pieces = [each.inputs for each in outputs.checks]
     for layer in layers:
         _adopt_rounded_weight(layer)
     tidy(module)
     module.meta["interface"] = with_typical_values(module.meta["interface"], pieces)
     watch_clipping(module, sensitivity, cutter, pieces, goal.floor_db)
-    watch_levels(module, unchanged, reference, cutter, batches, pieces, goal.floor_db)
     results: Any = module.graph.output_node().args[0]
     return Refined(module, outputs.checks, tuple(map(cutter.axis, results)))
 
 
-def _is_biasless(layer: Layer) -> bool:
-    """Whether the float model's layer is, whatever bias an earlier `refine` has given it."""
+def _float_bias(layer: Layer) -> Tensor | None:
+    """The float model's, whatever an earlier `refine` has made of it. None if it is computed."""
+    if at_zero := layer.node.meta.get("at_zero"):
+        return at_zero.output * rescaling_of(layer.node).output_scale
     if layer.node.target is aten.embedding.default:
-        return False
-    if "zero_input" in layer.node.meta or argument(layer.node, 2) is None:
-        return True
-    return layer.bias is not None and not layer.bias.any()
+        return None
+    if argument(layer.node, 2) is None:
+        return torch.zeros(1)
+    return layer.bias if layer.bias is not None and layer.bias.dim() == 1 else None
 
 
-def _zero_input(layer: Layer) -> Tensor:
+def _at_zero(layer: Layer, float_bias: Tensor) -> AtZero:
     scaling = rescaling_of(layer.node)
     zero = -scaling.shift / scaling.input_scale
-    return rotated(zero) if scaling.is_rotated and zero.any() else zero
+    zero = rotated(zero) if scaling.is_rotated and zero.any() else zero
+    return AtZero(zero, float_bias / scaling.output_scale)
 
 
 def _fit(module: GraphModule, survey: Survey, goal: Goal) -> tuple[list[Unit], float]:

@@ -14,14 +14,17 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from octavo.accuracy.running import Inputs, is_out_of_memory, run
+from octavo.accuracy.signals import is_signal
 from octavo.errors import OctavoError
 from octavo.graph.nodes import axis_of, is_float, is_layout, is_observer
+from octavo.graph.watches import levels
 from octavo.program.dims import symbol_name
 from octavo.program.input_sizes import read_sizes
 
 _PIECE_BYTES = 256 * 2**20
 _PIECES_WANTED = 24
 HELD_OUT_EVERY = 4
+_ONE_IN, _FAR_FAINTER = 8, 100  # In power.
 
 
 class Allowance(NamedTuple):
@@ -60,6 +63,11 @@ def digest(tensors: Iterable[Tensor]) -> bytes:
     return state.digest()
 
 
+def least_usual(levels: Tensor) -> Tensor:
+    """A sample below this level is one of a few that are far fainter than the rest."""
+    return levels.sort(0).values[len(levels) // _ONE_IN] / _FAR_FAINTER
+
+
 class Cutter:
     """Cuts along the size whose samples the graph treats apart from each other, if it has one."""
 
@@ -76,10 +84,13 @@ class Cutter:
         first_axes = (symbol_name(dim) for x in self.interface.inputs for dim in x.shape[:2])
         symbols = filter(None, dict.fromkeys(first_axes))
         self.symbol = next((each for each in symbols if self._separates(each, batches)), None)
+        leading = (symbol_name(dim) for x in self.interface.inputs for dim in x.shape[:1])
+        self.batch_size = self.symbol or next(filter(None, leading), None)
+        """The size that counts samples, even where they meet, as in a loss."""
 
     def share_out(self, batches: Sequence[Inputs]) -> Shares:
         """Every fourth distinct sample is held out. The batches' contents set their order."""
-        distinct = list(self._distinct(sorted(batches, key=digest)))
+        distinct = self._without_faint(list(self._distinct(sorted(batches, key=digest))))
         count = sum(map(self.samples, distinct))
         others, held_out = list[Inputs](), list[Inputs]()
         start = 0 if count > 1 else 1
@@ -89,7 +100,7 @@ class Cutter:
             others += self._chosen(batch, ~is_held)
             start += len(is_held)
         size = -(-count // _PIECES_WANTED)
-        others, held_out = self.cut(others, size), self.cut(self._joined(held_out, size), size)
+        others, held_out = self.cut(others, size), self.cut(self.joined(held_out, size), size)
         fitting = self.within(_FITTING, others)
         taken = set(map(id, fitting))
         ranging = self.within(_RANGING, [piece for piece in others if id(piece) not in taken])
@@ -139,6 +150,23 @@ class Cutter:
                 seen.add(mark)
             yield from self._chosen(batch, torch.tensor(is_new, dtype=torch.bool))
 
+    def _without_faint(self, batches: list[Inputs]) -> list[Inputs]:
+        """A few samples that are far fainter than the rest would raise every layer.
+
+        They are left to be recomputed. Only a model's lone input can show which they are.
+        """
+        nodes = self.module.graph.find_nodes(op="placeholder")
+        if (
+            self.symbol is None
+            or len(nodes) > 1
+            or not is_signal(nodes[0], [x for (x,) in batches if x.numel()])
+        ):
+            return batches
+        found = [levels(nodes[0], x, self.symbol).mean(1) for (x,) in batches]
+        least = least_usual(torch.cat(found).nan_to_num(0.0))
+        pairs = zip(batches, found, strict=True)
+        return [x for batch, own in pairs for x in self._chosen(batch, ~(own < least))]
+
     def _marks(self, batch: Inputs) -> list[bytes]:
         """A digest of each sample, and of what its whole batch is given."""
         if self.symbol is None:
@@ -159,7 +187,7 @@ class Cutter:
             return [batch]
         return [self._take(batch, self.symbol, is_chosen.nonzero().flatten())]
 
-    def _joined(self, batches: list[Inputs], most_samples: int) -> list[Inputs]:
+    def joined(self, batches: list[Inputs], most_samples: int) -> list[Inputs]:
         """Small neighbours of one shape run faster as one."""
         joined: list[Inputs] = []
         for batch in batches:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from octavo.accuracy.policy import Goal
+from octavo.accuracy.policy import LARGE_WEIGHTS, Goal
 from octavo.accuracy.refine import refine_graph
 from octavo.accuracy.running import Inputs
 from octavo.accuracy.samples import HELD_OUT_EVERY, digest
@@ -21,6 +21,7 @@ from octavo.graph.capture.subject import copy_module, private_copy, run_float, w
 from octavo.graph.capture.values import own_copy
 
 _MOST_MEASURED = 8  # Calls of a model in parts: that many held out, and as many others.
+_MORE_IF_SMALL = 16
 
 
 def refine_staged(
@@ -40,9 +41,11 @@ def refine_staged(
         refined = prepared.map(lambda x: _refine(x, own[x], goal, None, []))
         # In their own order and from the first state, as the model may keep one.
         model = _scratch_copy(prepared.layout.model)
+        is_small = sum(x.numel() for x in model.parameters()) < LARGE_WEIGHTS
+        most = _MOST_MEASURED * (_MORE_IF_SMALL if is_small else 1)
         samples = [
             Sample(calls[number], _float_outputs(model, calls[number]), number in held_out)
-            for number in sorted(held_out[:_MOST_MEASURED] + others[:_MOST_MEASURED])
+            for number in sorted(held_out[:most] + others[:most])
         ]
     if "samples" in prepared.meta:
         refined.meta["samples"] = Samples.closed(samples)

@@ -21,6 +21,7 @@ from octavo.report.decisions import Report
 
 _OTHER_CALLS = "Calls that no graph takes run in float, with a warning. A saved model refuses them."
 _MOST_ROWS_READ = 256
+_JITTER = 0.01
 _TOO_FEW = (
     "There are too few distinct samples to measure the accuracy, so no figure is given. "
     "Calibrate with more: 32 is a good number."
@@ -100,7 +101,18 @@ def _are_enough(samples: Sequence[Sample]) -> bool:
         elif tensors := sample.call.tensors():
             rows = torch.atleast_1d(max(tensors, key=Tensor.numel))
             marks.update(digest([row]) for row in rows[:_MOST_ROWS_READ])
-    return len(marks) >= fewest
+    return len(marks) >= fewest and _vary(samples)
+
+
+def _vary(samples: Sequence[Sample]) -> bool:
+    """False for copies of one sample with a little jitter. The largest input is asked."""
+    inputs = [max(x, key=Tensor.numel) for x in (each.call.tensors() for each in samples) if x]
+    if len({x.shape[1:] for x in inputs}) != 1 or not inputs[0].is_floating_point():
+        return True
+    rows = torch.cat([torch.atleast_1d(x)[:_MOST_ROWS_READ] for x in inputs]).nan_to_num(0, 0, 0)
+    rows = rows.reshape(len(rows), -1)
+    typical = (rows[0] - rows[0].median()).abs().median()  # Of one sample, whatever its offset.
+    return len(rows) < 2 or bool((rows - rows[0]).abs().max() >= _JITTER * typical)
 
 
 def _kind(sample: Sample, number: int) -> tuple[object, ...]:

@@ -35,6 +35,10 @@ def multiply_adds(node: Node, sizes: Sizes | None = None) -> int:
         # Each of these values meets one slice along the weight's first axis.
         values, weight = args[0] if is_transposed(node) else node, shape(args[1])
         return math.prod(shape(values)) * math.prod(weight[1:] or weight)
+    if name == "addbmm":
+        return math.prod(shape(args[1])) * shape(args[2])[-1]
+    if node.target is aten._trilinear.default:  # nn.Bilinear, on rows.
+        return shape(node)[0] * math.prod(shape(args[1]))
     if name in _PRODUCTS:
         return math.prod(shape(node)) * shape(args[_PRODUCTS[name]])[-1]
     if name == "scaled_dot_product_attention":

@@ -37,7 +37,8 @@ def lower(reference: GraphModule) -> Program:
     second.share_constants(context)
     again = _lower(with_float_activations(reference), second)
     shapes = [each.shape for each in (*interface.inputs, *program.outputs)]
-    samples = context.samples if context.samples and can_cut(shapes, context.samples) else ""
+    samples = (reference.meta["is_separable"] and context.samples) or ""
+    samples = samples if can_cut(shapes, samples) else ""
     parts = again.temporaries, again.steps, again.outputs, again.conditions
     return replace(
         program,

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from octavo.program.analysis import needed_steps
 from octavo.program.dims import Condition, Dim, Shape, product
 from octavo.program.interface import Input, Interface
 from octavo.program.program import Buffer, Output, Program, input_buffer
 from octavo.program.signature import Signature
-from octavo.program.steps import Product, Recurrence, Step, has_tally, reads, stores, writes
+from octavo.program.steps import Product, Recurrence, Step, reads, stores, writes
 from octavo.program.views import View, dense
 
 _TALLIES = "tallies"
@@ -56,12 +57,10 @@ class ProgramBuilder:
     def finish(self, outputs: Sequence[View], interface: Interface | None = None) -> Program:
         """Each output is a whole row-major temporary. Whatever none of them needs is dropped."""
         used: set[str | None] = {_TALLIES, *(view.buffer for view in outputs)}
-        kept: list[Step] = []
-        for step in reversed(self.steps):
-            if has_tally(step) or any(view.buffer in used for view in writes(step)):
-                kept.append(step)
-                used.update(view.buffer for view in reads(step) + writes(step))
-                used.add(step.weight if isinstance(step, Product | Recurrence) else None)
+        kept = [self.steps[number] for number in needed_steps(self.steps, used)]
+        for step in kept:
+            used.update(view.buffer for view in reads(step) + writes(step))
+            used.add(step.weight if isinstance(step, Product | Recurrence) else None)
         tallied = (x.tally.slots.shape[0] for step in kept for x in stores(step) if x.tally)
         assert sum(tallied) == self._slots, "a pass has dropped a tally"
         signature = Signature.positional([x.name for x in self.specs], len(outputs))
@@ -69,7 +68,7 @@ class ProgramBuilder:
             interface or Interface(self.specs, (), signature),
             {name: array for name, array in self.constants.items() if name in used},
             {name: buffer for name, buffer in self.temporaries.items() if name in used},
-            tuple(reversed(kept)),
+            tuple(kept),
             tuple(Output(str(view.buffer), view.dtype, view.shape) for view in outputs),
             tuple(self.conditions),
             tallies=Output(_TALLIES, "int32", (self._slots,)) if self._slots != 0 else None,
