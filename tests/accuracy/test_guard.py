@@ -118,7 +118,7 @@ def test_error_that_a_qconfig_causes_is_reported_and_not_chased():
 
 
 def test_held_out_samples_are_spread_and_not_fitted_on_and_duplicates_count_once():
-    batch = torch.arange(40.0)[:, None].repeat(1, 8)
+    batch = torch.arange(20.0, 60.0)[:, None].repeat(1, 8)
     data = [[batch], [batch[5:15]]]
     shares = Cutter(octavo.prepare(nn.Linear(8, 8), batch), data).share_out(data)
     fitting, held_out = (torch.cat([x for (x,) in each])[:, 0] for each in shares[::2])
