@@ -36,9 +36,28 @@ def test_one_loud_sample_in_a_batch_fails_the_run(listener, is_saved, tmp_path):
     assert runtime.kernels["QLinearConv"] >= 1
     for run in (runtime.run, in_openvino(path).run):
         assert_within_25_db(torch.tensor(run([x.numpy()])), model(x))
-    for gain in (20, torch.nan):
+    for gain in (5, torch.nan):
         with pytest.raises(Exception, match="far_outside_the_calibrated_range"):
             runtime.run([torch.cat([x, gain * x[:1]]).numpy()])
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.parametrize("shape", [(2, 200), (1, 200), (6,)])
+def test_one_faint_sample_in_a_batch_fails_the_run(shape, is_saved, tmp_path):
+    torch.manual_seed(0)
+    first = nn.Conv1d(shape[0], 16, 5, bias=False) if shape[1:] else nn.Conv1d(1, 16, 3, bias=False)
+    model = Model(lambda m, x: m.first(x if x.ndim == 3 else x[:, None]), first=first)
+    source = octavo.quantize(model.requires_grad_(False), batches(8, *shape))
+    if is_saved:
+        source.save(source := tmp_path / "saved")
+    octavo.export_onnx(source, path := tmp_path / "m.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    runtime, x = in_onnx_runtime(path), torch.randn(40, *shape)
+    x[0] = 0
+    for run in (runtime.run, in_openvino(path).run):
+        assert_within_25_db(torch.tensor(run([x.numpy()])), model(x))
+    with pytest.raises(Exception, match="far_fainter"):
+        runtime.run([torch.cat([x, 0.01 * x[1:2]]).numpy()])
 
 
 def test_a_nan_is_not_rounded_to_a_number_unless_the_model_masks_it(tmp_path):
@@ -78,7 +97,7 @@ def test_sizes_are_checked_whatever_the_outputs_dtype(dtype, tmp_path):
 
 def test_a_plain_file_has_no_check(listener, tmp_path):
     octavo.export_onnx(listener[1], path := tmp_path / "m.onnx", plain=True)
-    assert b"calibrated_range" not in path.read_bytes()
+    assert b"calibrat" not in path.read_bytes()
 
 
 def test_the_made_up_inputs_may_be_out_of_range(listener, tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ from octavo.program.steps import Attention
 from octavo.report.decisions import Report
 
 _INTEGER_SCORES = "only its {} are products of int16, as its result is quantized next."
+_KEPT_FACTS = ("interface", "recomputation", "sample_size")
 
 
 class ProgramRunner(nn.Module):
@@ -75,7 +76,7 @@ class LoweredGraph(nn.Module):
         self.obstacles: tuple[str, ...] = ()
         # Not as a child, and without the calibration samples: it is no part of what runs.
         vars(self)["reference"] = kept = copy_sharing_constants(reference)
-        kept.meta = {key: reference.meta.get(key) for key in ("interface", "recomputation")}
+        kept.meta = {key: reference.meta.get(key) for key in _KEPT_FACTS}
         try:
             self.runner = ProgramRunner(lower(reference))
         except Unsupported as failure:

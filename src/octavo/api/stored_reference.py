@@ -22,7 +22,7 @@ from torch.fx.node import map_aggregate
 
 from octavo.errors import OctavoError
 from octavo.graph.nodes import axis_of
-from octavo.graph.watches import ClippingWatch
+from octavo.graph.watches import ClippingWatch, LevelWatch
 from octavo.lowering.lower import RULES
 from octavo.program.program import Program
 
@@ -45,7 +45,9 @@ def with_reference(program: Program, reference: GraphModule) -> Program:
 
     def describe(node: Node) -> dict[str, Any]:
         if node.op == "placeholder":
-            return {"input": node.meta["shape"]}
+            level = node.meta.get("level")
+            watched = {"level": [level, *sample_axis(reference, node)]} if level else {}
+            return {"input": node.meta["shape"], **watched}
         if node.op == "get_attr":
             array = attrgetter(str(node.target))(reference).numpy()
             if (holder := holders.find(array)) is None:
@@ -63,11 +65,11 @@ def with_reference(program: Program, reference: GraphModule) -> Program:
     return replace(program, constants={**program.constants, _CONSTANT: packed})
 
 
-def sample_axis(reference: GraphModule, quantize: Node) -> tuple[int | None, int]:
-    """The axis that counts the samples of a watched tensor, and how many axes that has."""
-    if stored := quantize.meta.get("sample_axis"):
+def sample_axis(reference: GraphModule, node: Node) -> tuple[int | None, int]:
+    """The axis that counts the samples of an input or a quantize node, and how many axes it has."""
+    if stored := node.meta.get("sample_axis"):
         return stored
-    dims = quantize.all_input_nodes[0].meta.get("dims", ())
+    dims = (node.all_input_nodes or [node])[0].meta.get("dims", ())
     return axis_of(dims, reference.meta.get("sample_size")), len(dims)
 
 
@@ -122,6 +124,10 @@ def _rebuild(nodes: list[Any], arrays: dict[str, np.ndarray], program: Program) 
         if "input" in data:
             node = graph.placeholder(f"input_{place}")
             node.meta["shape"] = tuple(map(int, data["input"]))
+            if "level" in data:
+                (lowest, highest, may_be_flat), axis, rank = data["level"]
+                node.meta["level"] = LevelWatch(tuple(map(float, lowest)), highest, may_be_flat)
+                node.meta["sample_axis"] = axis and int(axis), int(rank)
         elif "constant" in data:
             held, shape = data["held"], data["constant"]
             array = _restored(program, held, shape) if held else arrays[str(place)]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_INT64 = 7  # In ONNX.
+FLOAT, _INT64 = 1, 7  # In ONNX.
 
 
 class Assertion:
@@ -32,6 +32,16 @@ class Assertion:
         failures = op("ReduceSum", self.as_integer(op("Not", holds)), keepdims=0)
         shape = op("Add", failures, op("Constant", value_ints=[1]))
         return op("ReduceSum", op("Reshape", op("Constant", value_floats=[0.0]), shape), keepdims=0)
+
+    def require(self, graph: Any, holds: Any) -> None:
+        """Add the nodes to `graph`, whose first output then depends on them."""
+        zero, output = self.zero_if_all(holds), graph.outputs[0]
+        kind = "Or" if output.dtype.name == "BOOL" else "Sub"
+        twin = self.op(kind, output, self.op("Cast", zero, to=int(output.dtype)))
+        twin.type, twin.shape = output.type, output.shape
+        twin.name, output.name = output.name, twin.name
+        graph.extend(self.nodes)
+        graph.outputs[0] = twin
 
     def as_integer(self, x: Any) -> Any:
         return self.op("Cast", x, to=_INT64)

@@ -26,6 +26,7 @@ from octavo.graph.capture.subject import plain_inference
 from octavo.graph.stage import stage_of
 from octavo.interop.extras import require_extra
 from octavo.interop.onnx.file import replacing_export
+from octavo.interop.onnx.level_checks import insert_level_checks
 from octavo.interop.onnx.mends.arithmetic import floor_of_sizes
 from octavo.interop.onnx.mends.reductions import squeeze_after_reducing
 from octavo.interop.onnx.range_checks import insert_range_checks
@@ -53,7 +54,7 @@ def export_onnx(
 
     Some layers are respelled for ONNX Runtime's kernels, and for x86 CPUs without VNNI. With
     `plain`, each is a bare Q/DQ pattern, which such CPUs can get wrong. Nor does the file then
-    fail on sizes that Octavo refuses, or on a sample far outside its calibrated range.
+    fail on sizes that Octavo refuses, or on a sample far louder or fainter than calibration.
 
     Where ONNX Runtime is installed, the file is run against the model first, and on a mismatch
     none is written. `verify=False` leaves that out.
@@ -70,6 +71,7 @@ def export_onnx(
         exported = _translate(in_onnx_terms(reference, interface, plain), interface, metadata)
         if not plain:
             insert_size_checks(exported.model.graph, interface)
+            insert_level_checks(exported.model.graph, reference)
         with replacing_export(path, exported) as draft:
             onnx.checker.check_model(draft)
             if verify and find_spec("onnxruntime"):

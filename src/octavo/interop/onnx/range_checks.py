@@ -19,7 +19,7 @@ from octavo.interop.onnx.operands import Grid
 from octavo.program.interface import Interface
 
 LIMIT = "octavo_clipping_limit"
-"""The constant that says how many of its allowances a sample may lose."""
+"""The constant that says by what factor a sample may pass the limits of the engines' watches."""
 _ALLOWANCES = 4.0  # The engines recompute from one, but a refusal costs the user more.
 _KEY = "octavo.range_check"
 
@@ -61,19 +61,22 @@ def range_checks(reference: GraphModule, interface: Interface) -> dict[str, Rang
     return checks
 
 
-def insert_range_checks(graph: Any) -> None:
-    """Before each marked node of torch.onnx's result."""
+def limit_of(graph: Any) -> Any:
+    """The constant `LIMIT`, which the first call adds to the graph."""
     import onnx_ir
 
-    marked = [node for node in graph if _KEY in node.metadata_props]
-    if marked:
+    if LIMIT not in graph.initializers:
         value = onnx_ir.tensor(np.array(_ALLOWANCES, np.float32), name=LIMIT)
-        limit = onnx_ir.val(LIMIT, value.dtype, [], const_value=value)
-        graph.register_initializer(limit)
-    for number, node in enumerate(marked):
+        graph.register_initializer(onnx_ir.val(LIMIT, value.dtype, [], const_value=value))
+    return graph.initializers[LIMIT]
+
+
+def insert_range_checks(graph: Any) -> None:
+    """Before each marked node of torch.onnx's result."""
+    for number, node in enumerate([node for node in graph if _KEY in node.metadata_props]):
         assertion = Assertion(f"input_is_nan_or_far_outside_the_calibrated_range_{number}")
         check = RangeCheck(*json.loads(node.metadata_props[_KEY]))
-        node.replace_input_with(0, _checked(assertion, node.inputs[0], check, limit))
+        node.replace_input_with(0, _checked(assertion, node.inputs[0], check, limit_of(graph)))
         graph.insert_before(node, assertion.nodes)
 
 

@@ -47,10 +47,4 @@ def insert_size_checks(graph: Any, interface: Interface) -> None:
         fact = op(kind, number(each.left), number(each.right))
         facts.append(op("Not", fact) if each.relation == "!=" else fact)
     if facts:
-        zero, output = check.zero_if_all(joined("And", facts)), graph.outputs[0]
-        kind = "Or" if output.dtype.name == "BOOL" else "Sub"
-        twin = op(kind, output, op("Cast", zero, to=int(output.dtype)))
-        twin.type, twin.shape = output.type, output.shape
-        twin.name, output.name = output.name, twin.name
-        graph.extend(check.nodes)
-        graph.outputs[0] = twin
+        check.require(graph, joined("And", facts))
