@@ -11,6 +11,7 @@ from torch import nn
 import octavo
 from octavo.engines.loading import create_engine
 from octavo.profiling.inputs import invent_inputs
+from octavo.program.steps import Pool
 
 GAINS = torch.tensor([1, 1.5, 2, 4, 30, 1 / 3, 1 / 10, 1 / 300, 1e-4])
 
@@ -110,6 +111,20 @@ def test_a_loud_sample_is_right_however_the_samples_lie(layout):
     assert_each_right(fast, model, x)
     if layout == "frames as a batch":
         assert torch.equal(fast(x)[2:], fast(x[2:]))
+
+
+@pytest.mark.parametrize("relu", [nn.ReLU(), nn.Identity()])
+def test_a_max_pool_before_int16_reads_integers_after_a_relu_and_is_watched(relu):
+    first, _, second = convolutions()
+    model = nn.Sequential(first, relu, nn.MaxPool2d(3, 2, 1), second)
+    fast = octavo.quantize(model, batches(4, 3, 13, 13, count=8), min_sqnr_db=42)
+    x = at_each_gain(3, 13, 13)
+    assert fast.report.layers[-1].precision == "int16"
+    (pool,) = (step for step in fast.program.steps if isinstance(step, Pool))
+    assert pool.input.dtype == ("int16" if isinstance(relu, nn.ReLU) else "float32")
+    assert stays_in_range(fast, x[:1])
+    assert sqnr_by_sample(fast.reference(x[:1]), fast(x[:1])) > 60
+    assert_each_right(fast, model, x)
 
 
 def test_a_model_that_normalizes_its_input_stays_on_its_fast_path():

@@ -10,7 +10,7 @@ import numpy as np
 from octavo.graph.capture.windows import for_each_axis
 from octavo.lowering.context import Context, lowers
 from octavo.lowering.rules.indexing import gather_axes
-from octavo.lowering.rules.quantized import with_storage
+from octavo.lowering.rules.quantized import quantized_before_maximum, with_storage
 from octavo.lowering.values import Dequantized, Lazy
 from octavo.program import dims
 from octavo.program.accumulators import INT32_MAX, input_reach
@@ -88,6 +88,7 @@ def max_pool(
 ) -> Lazy:
     x = c.lazy(x)
     window = _window(c, x.shape[-axes:], kernel, stride, padding, dilation, ceil_mode)
+    x = x if _integers(x) else quantized_before_maximum(c, x, window)
     integers = _integers(x)
     return (
         with_storage(c, x, _pool(c, integers, "max", window))

@@ -1,12 +1,13 @@
 """The quantize and dequantize ops. `docs/arithmetic.md` gives their formulas."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from octavo.graph import ops
-from octavo.graph.nodes import aten, constant, op_names
+from octavo.graph.nodes import aten, constant, op_names, readers
+from octavo.graph.watches import ClippingWatch
 from octavo.lowering.context import Context, lowers
 from octavo.lowering.values import (
     Dequantized,
@@ -18,8 +19,10 @@ from octavo.lowering.values import (
     Weight,
 )
 from octavo.lowering.watching import watch_clipping
+from octavo.program.dims import fixed, product
 from octavo.program.expr import Expr, apply
 from octavo.program.quantization import centred, quantize_rows, require_number, round_to_grid
+from octavo.program.steps import Window
 from octavo.program.tallies import MOST_EXCESS
 
 _CHANNELS_LAST_READERS = ("convolution", "pool")
@@ -77,7 +80,14 @@ def _is_rectified(node: Any) -> bool:
 
 @lowers(ops.quantize_per_tensor)
 def quantize_per_tensor(
-    c: Context, x: Any, scale: float, zero_point: int, low: int, high: int, dtype: torch.dtype
+    c: Context,
+    x: Any,
+    scale: float,
+    zero_point: int,
+    low: int,
+    high: int,
+    dtype: torch.dtype,
+    watch: ClippingWatch | None = None,
 ) -> Quantized:
     x, name, step = c.lazy(x), c.dtype(dtype), np.float32(scale)
     if isinstance(x, Dequantized):
@@ -109,7 +119,8 @@ def quantize_per_tensor(
     ends[0] = max(ends[0], zero_point if _is_rectified(c.node.args[0]) else -np.inf)
     own = np.clip(ends, floor - MOST_EXCESS, ceiling + MOST_EXCESS)
     own = min(int(own[0]), floor), max(int(own[1]), ceiling)
-    if (watch := c.node.meta.get("clipping")) and own != (floor, ceiling) and name != "int32":
+    watch = watch or c.node.meta.get("clipping")
+    if watch and own != (floor, ceiling) and name != "int32":
         watch_clipping(c, view, watch, scale, *(end + _storage(name)[1] for end in own))
     return _quantized(Lazy.of(view), name, (low, high))
 
@@ -121,6 +132,37 @@ def dequantize_per_tensor(c: Context, q: Any, scale: float, zero_point: int) -> 
         return Weight(q, step, np.array(zero_point))
     source = _as_quantized(c, q)
     return _dequantized(c, source, step, zero_point + source.shift)
+
+
+def quantized_before_maximum(c: Context, x: Lazy, window: Window) -> Lazy:
+    """`x` as the one reader of its max pool would quantize it: the same, in fewer bytes.
+
+    Only after a ReLU: a value far below the range, which the pool drops, would count as clipped.
+    Bytes need none of this, since the pool shares their observer.
+    """
+    reader, *others = readers(c.node) or [c.node]
+    if others or reader.target is not ops.quantize_per_tensor or "level" in c.node.meta:
+        return x
+    if x.dtype != "float32" or not _is_rectified(c.node.args[0]) or not _reads_all(window):
+        return x
+    scale, zero_point, low, high, dtype = cast(Any, reader.args[1:])
+    if dtype is not torch.int16:
+        return x
+    if watch := reader.meta.get("clipping"):
+        stride, taps = (fixed(product(each)) for each in (window.stride, window.kernel))
+        # A clipped value shows in that many windows.
+        watch = ClippingWatch(watch.allowance * stride / taps, watch.values * stride)
+    integers = quantize_per_tensor(c, x, scale, zero_point, low, high, dtype, watch)
+    return _dequantized(c, integers, np.array(scale, np.float32), zero_point + integers.shift)
+
+
+def _reads_all(window: Window) -> bool:
+    """Whether the windows are fixed, and leave no gaps."""
+    sizes = zip(window.kernel, window.stride, window.dilation, strict=True)
+    return all(
+        isinstance(taps, int) and isinstance(step, int) and taps >= step and gap == 1
+        for taps, step, gap in sizes
+    )
 
 
 def _dequantized(c: Context, source: Quantized, scale: np.ndarray, stored_zero: int) -> Dequantized:
