@@ -2,8 +2,8 @@
 
 A quantize node's `meta["clipping"]` is a `ClippingWatch`, and any tensor's `meta["level"]` a
 `LevelWatch`. The graph's `meta["sample_size"]` names the size that counts its samples, which
-can be run apart if `meta["is_separable"]`. `meta["recomputation"]`
- has its inputs, with the limits beyond which even recomputing goes wrong.
+can be run apart if `meta["is_separable"]`. `meta["recomputation"]` has its inputs, with the limits
+beyond which even recomputing goes wrong.
 """
 
 import operator
